@@ -11,11 +11,13 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_consistent_length
 
 from skunderspec._parameters import check_parameter, one_of
+from skunderspec._score_columns import has_names
+from skunderspec._tensors import from_tensor
 from skunderspec._validation import check_groups, check_labels, check_sample_weight, quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
 from skunderspec.metrics._named import Metric, resolve_metric
-from skunderspec.metrics._predictions import column_classes
+from skunderspec.metrics._predictions import column_classes, follow_names
 
 AGGREGATES = one_of("worst", "mean", "sum")
 
@@ -74,21 +76,31 @@ def environment_score(
     """
     check_parameter("aggregate", aggregate, AGGREGATES | one_of(None))
     resolved = resolve_metric(metric, greater_is_better)
+    y_true, y_pred, sample_weight = map(from_tensor, (y_true, y_pred, sample_weight))
     check_consistent_length(y_true, y_pred)
-    y_pred = np.asarray(y_pred)
-    if resolved.response_method == "predict_proba" and resolved.takes_labels:
-        # One site may lack a class, so the classes are read from all rows.
-        y_true = check_labels(y_true, len(y_pred), "y_true")
-        metric_params["labels"] = column_classes(
-            y_true,
-            max(y_pred[:1].size, 2),
-            metric_params.get("labels"),
-            metric_params.get("pos_label"),
-        )
+    if resolved.response_method == "predict_proba":
+        y_pred, metric_params = _with_classes(resolved, y_true, y_pred, metric_params)
     values = score_environments(
-        resolved, np.asarray(y_true), y_pred, groups, sample_weight, metric_params
+        resolved, np.asarray(y_true), np.asarray(y_pred), groups, sample_weight, metric_params
     )
     return values if aggregate is None else aggregate_values(values, aggregate, resolved)
+
+
+def _with_classes(
+    metric: Metric, y_true: ArrayLike, y_prob: Any, params: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """One site may lack a class, so the classes are read from all rows."""
+    labels, pos_label = params.get("labels"), params.get("pos_label")
+    if has_names(y_prob):
+        y_prob, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
+    if not metric.takes_labels:
+        return y_prob, params
+    y_prob = np.asarray(y_prob)
+    y_true = check_labels(y_true, len(y_prob), "y_true")
+    labels = column_classes(y_true, max(y_prob[:1].size, 2), labels, pos_label)
+    return y_prob, params | {"labels": labels} | (
+        {} if pos_label is None else {"pos_label": pos_label}
+    )
 
 
 def clove_error(

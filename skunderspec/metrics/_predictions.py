@@ -4,15 +4,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.utils import check_array
 from sklearn.utils.multiclass import unique_labels
 
 from skunderspec._parameters import check_parameter, one_of
+from skunderspec._score_columns import (
+    are_probabilities,
+    class_of_single_column,
+    has_names,
+    named_classes,
+    read_scores,
+)
+from skunderspec._tensors import from_tensor
 from skunderspec._validation import check_labels, check_sample_weight, encode_labels, quote
 from skunderspec._warn import warn
 
 _KINDS = one_of("auto", "positive_class", "top_label", "class_wise")
-_RANGE_SLACK = 1e-3  # rounding, or a small constant added to avoid log(0)
 _SUM_SLACK = 0.02  # rounding in float16, or to two decimals
 _EPSILON = np.finfo(np.float64).eps
 
@@ -83,6 +89,8 @@ def check_predictions(
     pos_label: Any = None,
 ) -> Predictions:
     """Check the arguments that all metrics share. ``pos_label`` sets one class against the rest."""
+    y_true, sample_weight = from_tensor(y_true), from_tensor(sample_weight)
+    y_prob, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
     probabilities = _check_probabilities(y_prob)
     n_samples = len(probabilities)
     n_classes = 2 if probabilities.ndim == 1 else probabilities.shape[1]
@@ -104,6 +112,26 @@ def check_predictions(
     if probabilities.ndim == 2:
         probabilities = probabilities[:, position]
     return Predictions(codes, probabilities, weights)
+
+
+def follow_names(
+    y_true: ArrayLike, y_prob: Any, labels: ArrayLike | None, pos_label: Any
+) -> tuple[np.ndarray, Any, Any]:
+    """``y_prob`` as an array, and the ``labels`` and ``pos_label`` that its names imply."""
+    scores = read_scores(y_prob, name="y_prob")
+    if not has_names(y_prob):
+        return scores, labels, pos_label
+    found = check_labels(y_true, len(scores), "y_true") if labels is None else np.asarray(labels)
+    if scores[0].size > 1:
+        labels = named_classes(y_prob, found, "y_prob") if labels is None else found
+        return read_scores(y_prob, labels, "y_prob"), labels, pos_label
+    named = class_of_single_column(y_prob, found)
+    if named is not None and pos_label not in (None, named):
+        raise ValueError(
+            f"y_prob is named for the class {named!r}, but pos_label is {pos_label!r}. Pass the "
+            "probability of that class."
+        )
+    return scores, labels, pos_label if named is None else named
 
 
 def column_classes(
@@ -175,16 +203,13 @@ def _position_of(pos_label: Any, classes: np.ndarray) -> int:
     return classes.tolist().index(pos_label)
 
 
-def _check_probabilities(y_prob: ArrayLike) -> np.ndarray:
-    p = check_array(
-        y_prob, ensure_2d=False, dtype=np.float64, ensure_all_finite=False, input_name="y_prob"
-    )
+def _check_probabilities(p: np.ndarray) -> np.ndarray:
     low, high = p.min(), p.max()
     if np.isnan(low):
         raise ValueError(
             f"y_prob is NaN in {np.count_nonzero(np.isnan(p))} of its entries. Drop those rows."
         )
-    if low < -_RANGE_SLACK or high > 1 + _RANGE_SLACK:
+    if not are_probabilities(np.array([low, high])):
         raise ValueError(
             f"y_prob must lie between 0 and 1, but runs from {low:g} to {high:g}. Pass the output "
             "of predict_proba, not logits or percentages."

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import make_scorer
 
@@ -154,3 +155,29 @@ def test_make_scorer_takes_the_metrics():
     model = LogisticRegression().fit(P[:, None], y)
     scorer = make_scorer(ece, response_method="predict_proba", greater_is_better=False)
     assert scorer(model, P[:, None], y) == -ece(y, model.predict_proba(P[:, None]))
+
+
+@every_metric
+def test_columns_are_matched_by_name(metric):
+    p = np.random.default_rng(0).dirichlet([1, 1, 1], 120)
+    y = np.where(np.arange(120) % 5, p.argmax(axis=1), Y)
+    levels = np.array(["low", "medium", "high"])
+    expected = metric(levels[y], p[:, np.argsort(levels)])
+    np.testing.assert_allclose(metric(levels[y], pd.DataFrame(p, columns=levels)), expected)
+    y, expected = np.array(["well", "ill"])[Y], metric(Y, P)
+    np.testing.assert_allclose(metric(y, pd.Series(P, name="ill")), expected)
+    named = pd.DataFrame({"well": 1 - P, "ill": P})
+    np.testing.assert_allclose(metric(y, named, pos_label="ill"), expected)
+    np.testing.assert_allclose(metric(Y, pd.DataFrame({"1": P, "0": 1 - P})), expected)
+    with pytest.raises(ValueError, match="named for the class 'well', but pos_label is 'ill'"):
+        metric(y, named["well"], pos_label="ill")
+
+
+@every_metric
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_with_gradients_or_low_precision(metric, dtype):
+    y, p, weights = (torch.tensor(v, dtype=dtype, requires_grad=True) for v in (1.0 * Y, P, P))
+    plain = p.detach().double().numpy()
+    expected = metric(Y, plain, sample_weight=plain)
+    np.testing.assert_allclose(metric(y, p, sample_weight=weights), expected)
+    np.testing.assert_allclose(metric(y, list(p), sample_weight=weights), expected)
