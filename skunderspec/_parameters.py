@@ -86,9 +86,9 @@ def fit_method(fit: Fit) -> Fit:
     def checked_fit(estimator: Any, *args: Any, **kwargs: Any) -> Any:
         rules: Mapping[str, Rule] = estimator._rules
         for name, value in estimator.get_params(deep=False).items():
-            check_parameter(
-                f"The {name} parameter of {type(estimator).__name__}", value, rules[name]
-            )
+            if name in rules:  # a subclass may have parameters of its own
+                owner = type(estimator).__name__
+                check_parameter(f"The {name} parameter of {owner}", value, rules[name])
         state = vars(estimator)
         before = state.copy()
         try:

@@ -11,6 +11,7 @@ from scipy.stats import rankdata
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
+from skunderspec._columns import frame_columns
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning, MissingGroupsWarning
 
@@ -23,7 +24,7 @@ _ROWS_TO_RANK, _CLEARLY = 5000, 4  # standard errors
 class Environments(NamedTuple):
     """``names[codes]`` gives back each row's label."""
 
-    names: np.ndarray  # (n_environments,), sorted
+    names: np.ndarray  # (n_environments,), sorted; combinations by their first column, and so on
     codes: np.ndarray  # (n_samples,)
 
 
@@ -139,18 +140,56 @@ def check_groups(groups: ArrayLike | None, weights: np.ndarray) -> Environments:
 
 
 def encode_groups(groups: Any, n_samples: int, name: str = "groups") -> Environments:
-    """Encode any per-row labels, such as sites or patients, with no limit on their number."""
+    """Encode any per-row labels, such as sites or patients, with no limit on their number.
+
+    Several columns give one label for each combination, such as "North, 2024".
+    """
+    columns = [_encode_column(column, n_samples, name) for column in _label_columns(groups)]
+    _refuse_missing(np.any([column.codes < 0 for column in columns], axis=0).sum(), name)
+    return columns[0] if len(columns) == 1 else _combine(columns)
+
+
+def as_one_column(groups: Any) -> Any:
+    """``groups`` for scikit-learn's splitters, which take one column only."""
+    columns = [] if groups is None else _label_columns(groups)
+    if len(columns) < 2:
+        return groups
+    names, codes = encode_groups(groups, len(columns[0]))
+    return names[codes]
+
+
+def _label_columns(groups: Any) -> list[np.ndarray]:
+    if isinstance(groups, pd.MultiIndex):
+        groups = groups.to_frame(allow_duplicates=True)
+    # Column by column, so that a year beside a float stays an integer.
+    if columns := frame_columns(groups):
+        return [np.asarray(column) for _, column in columns]
     # A list goes through object, or NumPy would turn a NaN among strings into "nan".
     labels = np.asarray(groups, dtype=object if isinstance(groups, list | tuple) else None)
-    if labels.ndim == 2 and labels.shape[1] == 1:
-        labels = labels[:, 0]
+    return list(labels.T) if labels.ndim == 2 and labels.shape[1] else [labels]
+
+
+def _encode_column(labels: np.ndarray, n_samples: int, name: str) -> Environments:
+    """A missing or blank label gets the code -1."""
     _check_one_per_row(labels, n_samples, name)
     codes, names = pd.factorize(labels, sort=True)
     blank = [i for i, label in enumerate(names) if isinstance(label, str) and not label.strip()]
-    _refuse_missing(np.count_nonzero(codes < 0) + np.isin(codes, blank).sum(), name)
-    if names.dtype == object:
-        names = _without_objects(names)
-    return Environments(names, codes)
+    if blank:
+        codes[np.isin(codes, blank)] = -1
+    return Environments(_without_objects(names) if names.dtype == object else names, codes)
+
+
+def _combine(columns: list[Environments]) -> Environments:
+    codes = np.zeros_like(columns[0].codes)
+    for column in columns:
+        _, firsts, codes = np.unique(
+            codes * len(column.names) + column.codes, return_index=True, return_inverse=True
+        )
+    parts = [pd.Index(column.names[column.codes[firsts]]) for column in columns]
+    names = [", ".join(row) for row in zip(*(part.astype(str) for part in parts), strict=True)]
+    if len(set(names)) < len(names):  # a comma in a label, or 1 beside "1"
+        names = [", ".join(map(repr, row)) for row in zip(*parts, strict=True)]
+    return Environments(np.array(names), codes)
 
 
 def _without_objects(names: np.ndarray) -> np.ndarray:

@@ -121,3 +121,14 @@ def test_names_stay_text_in_the_html_view(case):
     page = estimator_html_repr(fit(case.make(), frame, labels, sites))
     assert case.name in page
     assert "<img" not in page
+
+
+@each(cases.EVERY)
+def test_a_subclass_may_add_a_parameter(case):
+    class Extended(type(case.make())):
+        def __init__(self, note="", random_state=0):
+            super().__init__(**case.settings)
+            self.note, self.random_state = note, random_state
+
+    found = fitted_output(clone(Extended(note="mine")), X, Y, SITES)
+    assert_array_equal(found, fitted_output(case.make(), X, Y, SITES))

@@ -118,3 +118,11 @@ def test_a_row_id_is_refused(case):
 def test_too_many_sites_are_refused(case):
     with pytest.raises(ValueError, match="10,001 environments, and the limit is 10,000"):
         case.make().fit(*site_data(30_003)[:2], groups=np.arange(30_003) // 3)
+
+
+def test_several_columns_give_one_environment_for_each_combination(case):
+    years = 2023 + np.arange(len(Y)) // 180
+    expected = fitted_output(case.make(), X, Y, 2 * SITES + years)
+    estimator = case.make().fit(X, Y, groups=pd.DataFrame({"hospital": NAMES, "year": years}))
+    assert_allclose(output(estimator, X), expected)
+    assert list(estimator.environments_[:3]) == ["<a>, 2023", "<a>, 2024", "_b, 2023"]

@@ -9,6 +9,8 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
+from skunderspec._columns import check_number_columns
+
 Matrix = Any  # a NumPy array, perhaps memory-mapped, or a CSR matrix
 CHUNK_CELLS = 2**21
 
@@ -19,7 +21,7 @@ def check_inputs(
     """Return X as finite numbers in its own dtype, and record or check its shape and names."""
     X = validate_data(
         estimator,
-        X,
+        check_number_columns(X),
         reset=reset,
         accept_sparse="csr",
         allow_nd=any_shape,
