@@ -1,6 +1,6 @@
 """Save this release's models, and what they predict: ``python -m tests.saved.write``.
 
-Run it once for each release. The folders of earlier releases must never change.
+Run it once for each release. It only adds files, and never overwrites one.
 """
 
 import warnings
@@ -10,12 +10,17 @@ from zipfile import ZIP_DEFLATED
 import joblib
 import numpy as np
 import pandas as pd
+import sklearn
 import skops.io
-from scipy.special import softmax
+import torch
+from scipy.special import expit, softmax
+from sklearn.base import BaseEstimator
+from torch import nn
 
 import skunderspec
+from skunderspec import calibration, metrics, model_selection
 from skunderspec.calibration import IdentityCalibrator
-from skunderspec.datasets import make_redundant_cues
+from skunderspec.datasets import make_collages, make_redundant_cues
 from skunderspec.exceptions import CollapseWarning, EnvironmentWarning
 from tests import cases
 
@@ -27,10 +32,18 @@ METHODS = (
     "attributions",
     "transform",
 )
+SCORERS = ("accuracy", "auc", "brier", "ece", "log_loss", "mmce", "smooth_ece")
 
 
 def answers(model, X):
-    """Everything that a model says about these rows, as plain arrays."""
+    """Everything that a model says about these rows, or a result holds, as plain arrays."""
+    if hasattr(model, "set_score_request") and callable(model):
+        rows = np.arange(len(X))
+        return {"score": np.array(model(scoring_model(), X, rows % 2, groups=rows // 4))}
+    if hasattr(model, "split"):
+        return {"split": np.array([test for _, test in model.split(X, groups=X[:, 0])])}
+    if not isinstance(model, BaseEstimator):
+        return dict(public_values(model, X))
     if hasattr(model, "feature_names_in_"):
         X = pd.DataFrame(X, columns=model.feature_names_in_)
     found = {name: getattr(model, name)(X) for name in METHODS if hasattr(model, name)}
@@ -40,6 +53,21 @@ def answers(model, X):
     if hasattr(model, "select"):
         found["select"] = model.select(X, model.predict_members(X)[-1]).predict_proba(X)
     return {name: np.array(value.tolist()) for name, value in found.items()}
+
+
+def public_values(result, X):
+    for name in (name for name in dir(result) if not name.startswith("_")):
+        value = getattr(result, name)
+        if isinstance(value, BaseEstimator):
+            yield name, value.predict_proba(X)
+        elif isinstance(value, pd.DataFrame):
+            yield from ((f"{name}.{key}", np.array(value[key].tolist())) for key in value)
+        elif not callable(value) and (array := np.array(value)).dtype != object:
+            yield name, array
+
+
+def scoring_model():
+    return calibration.ModelAdapter(expit, output="probability")
 
 
 def calibrators():
@@ -80,18 +108,88 @@ def ensembles():
     yield "MemberClassifier", ensemble.best_estimator_, data.X
 
 
+def rarer_ensembles():
+    data = make_collages(n_samples=3000, rotate=True, random_state=0)
+    ensemble = cases.ENSEMBLE.make(n_estimators="auto", max_iter=100)
+    ensemble.fit(data.X, data.y, X_unlabeled=data.X_unlabeled)
+    yield "ensemble-unmixed", ensemble, data.X
+    data = make_redundant_cues(600, n_cues=2, n_noise_features=2, random_state=0)
+    for name, settings in {
+        "row-masks": {"per_row_masks": True},
+        "feature-groups": {"feature_groups": np.arange(data.X.shape[1]) % 3 - 1},
+        "projector": {"independence": "cosine", "manifold": cases.PCA.make()},
+    }.items():
+        yield f"ensemble-{name}", cases.ENSEMBLE.make(**settings).fit(data.X, data.y), data.X
+
+
+def own_modules():
+    """They are made of torch's own classes, which can be imported wherever the file is loaded."""
+    X, y, sites = cases.site_data()
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(6, 4), nn.BatchNorm1d(4), nn.ReLU(), nn.Linear(4, 1))
+    for case in cases.SUPERVISED_NETWORKS:
+        yield f"{case}-module", cases.fit(case.make(module=module), X, y, sites), X
+    fitted = cases.CLOVE.make(module=module, max_iter=100).fit(X, y, groups=sites)
+    ensemble = cases.ENSEMBLE.make(module=module, per_row_masks=True)
+    yield "ensemble-row-masks-module", ensemble.fit(X, y, X_val=X[:40], y_val=y[:40]), X
+    yield "MemberClassifier-module", ensemble.select(X, y), X
+    adapter = calibration.ModelAdapter(fitted.module_)
+    yield "ModelAdapter-module", adapter, X
+    yield "isotonic-module", cases.ISOTONIC.make(estimator=adapter).fit(X, y, groups=sites), X
+
+
+def results():
+    X, y, sites = cases.site_data()
+    risks, sites = expit(3 * X[:, 0] - 1), np.array(["north", "south", "west"])[sites]
+    data = make_redundant_cues(600, n_cues=2, n_noise_features=2, random_state=0)
+    ensemble = cases.ENSEMBLE.make(max_iter=60).fit(data.X, data.y)
+    with sklearn.config_context(enable_metadata_routing=True):
+        scorers = {name: metrics.make_environment_scorer(name) for name in SCORERS}
+    for result in (
+        ensemble.diagnose(data.X_val, data.y_val, X_unlabeled=data.X_unlabeled),
+        calibration.robust_isotonic_regression(risks, y, groups=sites),
+        calibration.compare_calibrators("precomputed", risks, y, groups=sites),
+        metrics.brier_decomposition(y, risks),
+        metrics.calibration_test(y, risks, random_state=0),
+        metrics.invariance_test(y, risks, groups=sites, random_state=0),
+        model_selection.CalibrationRefit(0.7),
+        model_selection.WorstEnvironmentRefit(),
+    ):
+        yield type(result).__name__, result, risks
+    yield (
+        "WithinEnvironmentSplit",
+        model_selection.WithinEnvironmentSplit(2, random_state=0),
+        np.ones((12, 1)),
+    )
+    yield from ((f"scorer-{name}", scorer, X[:, 0]) for name, scorer in scorers.items())
+
+
+def write(folder, name, model, X):
+    """Add one model's files. Those of a model that is there already stay as they are."""
+    if any(folder.glob(f"{name}.*")):
+        raise FileExistsError(f"{folder / name} is saved already, and is never overwritten.")
+    expected = answers(model, X[:12])
+    joblib.dump(model, folder / f"{name}.joblib", compress=9)
+    np.savez_compressed(folder / f"{name}.npz", X=X[:12], **expected)
+    if not name.endswith("-module"):
+        skops.io.dump(model, folder / f"{name}.skops", compression=ZIP_DEFLATED)
+        if hasattr(model, "to_json"):
+            (folder / f"{name}.json").write_text(model.to_json())
+
+
 def main():
+    if not skunderspec.__version__.replace(".", "").isdigit():
+        raise SystemExit(f"{skunderspec.__version__} is no release. Set __version__ first.")
     for category in (CollapseWarning, EnvironmentWarning):
         warnings.simplefilter("ignore", category)
     folder = Path(__file__).parent / skunderspec.__version__
     folder.mkdir(exist_ok=True)
-    for group in (calibrators, networks, ensembles):
+    for group in (calibrators, networks, ensembles, rarer_ensembles, own_modules, results):
         for name, model, X in group():
-            joblib.dump(model, folder / f"{name}.joblib", compress=9)
-            skops.io.dump(model, folder / f"{name}.skops", compression=ZIP_DEFLATED)
-            np.savez_compressed(folder / f"{name}.npz", X=X[:12], **answers(model, X[:12]))
-            if hasattr(model, "to_json"):
-                (folder / f"{name}.json").write_text(model.to_json())
+            try:
+                write(folder, name, model, X)
+            except FileExistsError as refusal:
+                print(refusal)
 
 
 if __name__ == "__main__":
