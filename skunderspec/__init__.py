@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from skunderspec._legacy import serve_old_modules
+
 if TYPE_CHECKING:
     from skunderspec.calibration import RobustIsotonicCalibrator, RobustLogisticCalibrator
     from skunderspec.diversity import DiverseEnsembleClassifier
@@ -13,7 +15,7 @@ if TYPE_CHECKING:
     )
     from skunderspec.manifold import ManifoldProjector
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = [
     "CLOvEClassifier",
@@ -39,6 +41,8 @@ _SUBPACKAGES = {
     *_ESTIMATOR_HOMES.values(),
     *("datasets", "exceptions", "metrics", "model_selection", "plotting"),
 }
+
+serve_old_modules()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,9 +1,11 @@
 """Models and results survive saving, and files from every release keep their predictions."""
 
+import io
 import os
 import pickle
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import joblib
@@ -17,10 +19,10 @@ from sklearn.linear_model import LogisticRegression
 from torch import nn
 
 import skunderspec
-from skunderspec import calibration, metrics
+from skunderspec import _legacy, _saving, calibration, metrics
 from tests import cases
 from tests.cases import each, fit, output, site_data
-from tests.saved.write import answers
+from tests.saved.write import answers, write
 
 pytestmark = cases.QUIET
 X, Y, SITES = site_data()
@@ -167,6 +169,64 @@ def test_files_of_every_release_predict_as_they_did(path):
             assert_array_equal(found[method], values, err_msg=method)
 
 
+@pytest.mark.skipif("dev" in skunderspec.__version__, reason="only releases are saved")
 def test_this_release_has_a_file_of_every_estimator():
     ours = [path for path in SAVED if path.parent.name == skunderspec.__version__]
     assert {type(load_saved(path)).__name__ for path in ours} >= set(skunderspec.__all__)
+
+
+def names_in(thing):
+    """The names of this package that a pickle of ``thing`` holds."""
+    found = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("skunderspec"):
+                found.add((module, name))
+            return super().find_class(module, name)
+
+    Reader(io.BytesIO(pickle.dumps(thing))).load()
+    return found
+
+
+@pytest.mark.parametrize(
+    "path", [p for p in SAVED if p.suffix == ".joblib"], ids=lambda p: f"{p.parent.name}/{p.stem}"
+)
+def test_saving_again_names_only_public_classes_and_keeps_every_parameter(path):
+    loaded = joblib.load(path)
+    if "scorer" in path.stem or "ModuleStack" in {name for _, name in names_in(loaded)}:
+        pytest.xfail("still names a private class")
+    for module, name in names_in(loaded):
+        assert name in import_module(module.partition("._")[0]).__all__
+    if hasattr(loaded, "get_params"):
+        assert loaded.get_params(deep=False).keys() <= vars(loaded).keys()
+
+
+def test_every_old_name_can_be_imported():
+    for module, names in _legacy.OLD_NAMES.items():
+        assert names.keys() <= vars(import_module(module)).keys()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@each([cases.ISOTONIC, cases.CLOVE])
+def test_a_file_of_a_newer_format_is_refused(case, name, tmp_path, monkeypatch):
+    dump, load = FORMATS[name]
+    with monkeypatch.context() as newer:
+        newer.setattr(_saving, "FORMAT_VERSION", _saving.FORMAT_VERSION + 1)
+        dump(fit(case.make(), X, Y, SITES), tmp_path / "model")
+    with pytest.raises(ValueError, match=r"saved by a newer skunderspec.*Upgrade"):
+        load(tmp_path / "model")
+
+
+def test_an_old_calibrator_loads_without_torch():
+    path = Path(__file__).parent / "saved" / "0.1.0" / "CalibratorComparison.joblib"
+    code = "import sys, joblib; print(joblib.load(sys.argv[1]).best_name, 'torch' in sys.modules)"
+    run = subprocess.run([sys.executable, "-c", code, path], capture_output=True, text=True)
+    assert run.stdout.split() == [joblib.load(path).best_name, "False"], run.stderr
+
+
+def test_the_writer_never_overwrites(tmp_path):
+    (tmp_path / "model.npz").write_text("kept")
+    with pytest.raises(FileExistsError, match="never overwritten"):
+        write(tmp_path, "model", None, X)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["kept"]

@@ -6,11 +6,13 @@ import numpy as np
 from scipy import sparse
 
 from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows
+from skunderspec._saving import stored
 
 # A column that varies less than this, relative to its mean, holds only rounding noise.
 _CONSTANT_TOLERANCE = 1e-12
 
 
+@stored("scaling")
 @dataclass(frozen=True)
 class Scaling:
     """``(X - mean) * gain``. A constant column has gain 0, since nothing was learnt about it."""

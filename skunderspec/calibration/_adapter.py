@@ -14,6 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
 from skunderspec._parameters import AUTO, Rule, check_parameter, integer, one_of
+from skunderspec._saving import Saved
 
 # Room for rounding in a model that computes in half precision.
 _SUM_TOLERANCE = 1e-2
@@ -32,7 +33,7 @@ def _are_classes(value: Any) -> bool:
     return np.ndim(value) == 1 and len(set(value)) == len(value) >= 2
 
 
-class ModelAdapter(ClassifierMixin, BaseEstimator):
+class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
     """Present a Booster, a torch module or a function as a frozen classifier.
 
     The model is never trained, copied or changed, and the adapter needs no ``fit``.

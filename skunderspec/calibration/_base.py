@@ -20,6 +20,7 @@ from sklearn.utils.metadata_routing import MetadataRouter
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skunderspec._parameters import N_JOBS, NONE, Rule, fit_method, integer, one_of
+from skunderspec._saving import Saved
 from skunderspec._validation import check_groups
 from skunderspec.calibration import _json, _scores, _warnings
 from skunderspec.calibration._routing import build_router, check_inputs
@@ -44,6 +45,7 @@ def _has_columns(X: Any) -> bool:
 
 
 class BaseCalibrator(
+    Saved,
     ClassNamePrefixFeaturesOutMixin,
     ClassifierMixin,
     TransformerMixin,

@@ -15,6 +15,7 @@ from sklearn.model_selection import GroupKFold
 from sklearn.utils.parallel import Parallel, delayed
 
 from skunderspec._parameters import NONE, Rule, check_parameter, number
+from skunderspec._saving import Saved
 from skunderspec._validation import check_groups, encode_groups, quote
 from skunderspec.calibration._base import BaseCalibrator
 from skunderspec.calibration._identity import IdentityCalibrator
@@ -75,7 +76,7 @@ class _Scores(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CalibratorComparison:
+class CalibratorComparison(Saved):
     """What :func:`compare_calibrators` returns. It prints as the table and the choice.
 
     Attributes

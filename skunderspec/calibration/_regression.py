@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from sklearn.utils import column_or_1d
 
 from skunderspec._parameters import check_parameter, integer, number
+from skunderspec._saving import Saved
 from skunderspec._validation import check_groups, check_labels, check_sample_weight, quote
 from skunderspec.calibration._objectives import OBJECTIVE, Objective
 from skunderspec.calibration._scores import check_scores, distinct
@@ -17,7 +18,7 @@ from skunderspec.calibration._sorted_rows import SortedRows
 
 
 @dataclass(frozen=True, eq=False)
-class RobustIsotonicResult:
+class RobustIsotonicResult(Saved):
     """What :func:`robust_isotonic_regression` returns.
 
     Attributes

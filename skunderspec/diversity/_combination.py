@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import nnls
 
+from skunderspec._saving import stored
 from skunderspec.diversity._members import to_probabilities
 
 _ACCURACY_SLACK = 0.002
 
 
+@stored("combination")
 @dataclass(frozen=True)
 class Combination:
     """A weighted sum of the members' logits, mixed with a share of the baseline's probabilities."""

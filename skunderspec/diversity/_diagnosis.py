@@ -8,11 +8,13 @@ import pandas as pd
 from scipy import sparse
 from scipy.optimize import Bounds, LinearConstraint, milp
 
+from skunderspec._saving import Saved
+
 _N_NAMED, _N_PRINTED = 3, 12
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Diagnosis:
+class Diagnosis(Saved):
     """What an ensemble's :meth:`~skunderspec.DiverseEnsembleClassifier.diagnose` finds.
 
     Print it for a summary.

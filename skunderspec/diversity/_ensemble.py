@@ -24,6 +24,7 @@ from skunderspec._parameters import (
     number,
     one_of,
 )
+from skunderspec._saving import Saved
 from skunderspec._validation import check_labels, check_sample_weight, encode_labels, find_classes
 from skunderspec.diversity._attribution import (
     attributions,
@@ -55,7 +56,7 @@ from skunderspec.metrics import disagreement
 _MAX_COMBINATION_ROWS = 10_000
 
 
-class DiverseEnsembleClassifier(ClassifierMixin, BaseEstimator):
+class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
     """Networks that explain the same labels in different ways.
 
     The members train together, under penalties that make them rely on different cues. Use

@@ -11,6 +11,7 @@ from torch import Tensor
 from skunderspec._nn.batching import Batch
 from skunderspec._nn.mlp import to_numpy
 from skunderspec._nn.scaling import Scaling
+from skunderspec._saving import stored
 from skunderspec.diversity._members import Members
 from skunderspec.diversity._networks import Networks
 from skunderspec.diversity._objective import log_loss, unconstrained
@@ -23,6 +24,7 @@ _MIN_SHARE = 0.2
 _N_BATCHES = 8
 
 
+@stored("fixed masks")
 @dataclass(frozen=True)
 class FixedMasks:
     """The same inputs in every row. A member cannot see the others at all, even in prediction."""
@@ -38,6 +40,7 @@ class FixedMasks:
         trainer.run(networks, unconstrained, stage)
 
 
+@stored("row masks")
 @dataclass(frozen=True)
 class RowMasks:
     """In each row, an input belongs to the member with the largest gradient there.

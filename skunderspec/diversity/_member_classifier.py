@@ -8,12 +8,13 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._nn.inputs import Matrix, check_inputs
+from skunderspec._saving import Saved
 from skunderspec.diversity._members import Members, to_probabilities
 
 _INPUT_ATTRIBUTES = ("classes_", "n_features_in_", "feature_names_in_", "_row_shape")
 
 
-class MemberClassifier(ClassifierMixin, BaseEstimator):
+class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
     """A fitted network that a :class:`~skunderspec.DiverseEnsembleClassifier` hands out.
 
     It is the ensemble's baseline, one of its members, or a network distilled from several. It

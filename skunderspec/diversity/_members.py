@@ -15,9 +15,11 @@ from skunderspec._nn.mlp import to_numpy
 from skunderspec._nn.runtime import prediction_device
 from skunderspec._nn.scaling import Scaling
 from skunderspec._nn.user_modules import ACTIVATION_CELLS, module_dtype
+from skunderspec._saving import stored
 from skunderspec.diversity._networks import ModuleStack, Networks, StackedMLP
 
 
+@stored("stacked layers")
 @dataclass(frozen=True)
 class StoredMLP:
     """A `StackedMLP` as NumPy arrays, which load anywhere."""
@@ -33,6 +35,7 @@ class StoredMLP:
         return StoredMLP([w[kept] for w in self.weights], [b[kept] for b in self.biases])
 
 
+@stored("members")
 @dataclass(frozen=True)
 class Members:
     networks: StoredMLP | ModuleStack

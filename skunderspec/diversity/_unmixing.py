@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from skunderspec._nn.scaling import Scaling
+from skunderspec._saving import stored
 
 # Each component keeps a faint trace of the other cues, which a network would learn to amplify.
 # Training adds noise of this size, in standard deviations of a component, to drown it.
 TRAINING_NOISE = 0.15
 
 
+@stored("unmixing")
 @dataclass(frozen=True)
 class Unmixing(Scaling):
     """Column scaling, followed by a change of basis."""

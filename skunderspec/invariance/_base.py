@@ -20,6 +20,7 @@ from skunderspec._nn.scaling import fit_scaling
 from skunderspec._nn.settings import NETWORK_RULES
 from skunderspec._nn.user_modules import module_outputs
 from skunderspec._parameters import AUTO, fit_method, integer, number, one_of
+from skunderspec._saving import Saved
 from skunderspec._validation import check_groups, check_labels, check_sample_weight, find_classes
 from skunderspec.invariance._tasks import Classification, Task
 from skunderspec.invariance._trainer import Trainer
@@ -38,7 +39,7 @@ ENVIRONMENT_NETWORK_RULES = {
 }
 
 
-class EnvironmentNetwork(BaseEstimator):
+class EnvironmentNetwork(Saved, BaseEstimator):
     """A subclass supplies ``_train``, which runs its method's stages on a `Trainer`."""
 
     __metadata_request__fit: ClassVar = {"groups": True}

@@ -20,6 +20,7 @@ from skunderspec._nn.scaling import Scaling, fit_scaling
 from skunderspec._nn.settings import NETWORK_RULES
 from skunderspec._nn.training import EarlyStopping, train
 from skunderspec._parameters import AUTO, NONE, Rule, fit_method, integer, one_of
+from skunderspec._saving import Saved
 from skunderspec._validation import check_sample_weight
 from skunderspec.manifold._dimension import MAX_SAMPLES, estimate_dimension, sample_rows
 from skunderspec.manifold._pca import Covariance, principal_axes
@@ -29,7 +30,7 @@ from skunderspec.manifold._vae import VAE
 _AUTO_BATCH_SIZE = 128
 
 
-class ManifoldProjector(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Learn the low-dimensional surface that the rows lie on, and project vectors onto it.
 
     Read more in the :doc:`guide </manifold>`.

@@ -11,6 +11,7 @@ from skunderspec._nn.batching import Batch
 from skunderspec._nn.inputs import Matrix, chunk_slices
 from skunderspec._nn.mlp import MLP, mlp_outputs, to_numpy
 from skunderspec._nn.scaling import Scaling
+from skunderspec._saving import stored
 
 _START_GAIN = 0.01
 _START_LOG_VARIANCE = -4.0
@@ -18,6 +19,7 @@ _START_LOG_VARIANCE = -4.0
 _MIN_VARIANCE = 1e-4
 
 
+@stored("bent map")
 @dataclass(frozen=True)
 class BentMap:
     """A fitted encoder or decoder: ``x @ linear`` plus a leaky-ReLU network of ``x``."""

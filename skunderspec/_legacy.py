@@ -1,0 +1,53 @@
+"""The private names and layouts in files of 0.1.0. No other module knows them."""
+
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+State = dict[str, Any]
+
+# What each old name stands for: the `stored` kind of a helper, or "module:name" for something
+# that must load as itself. An entry takes effect once its module is gone, so a helper that
+# leaves its module takes the module's name with it.
+OLD_NAMES = {
+    "skunderspec._nn.scaling": {"Scaling": "scaling"},
+    "skunderspec.diversity._combination": {"Combination": "combination"},
+    "skunderspec.diversity._masks": {"FixedMasks": "fixed masks", "RowMasks": "row masks"},
+    "skunderspec.diversity._members": {"Members": "members", "StoredMLP": "stacked layers"},
+    "skunderspec.diversity._networks": {"ModuleStack": "module stack"},
+    "skunderspec.diversity._unmixing": {"Unmixing": "unmixing"},
+    "skunderspec.manifold._vae": {"BentMap": "bent map"},
+}
+
+# By the name of a public class. Each edits a state in which every helper is a plain dict.
+_UPGRADES: dict[str, Callable[[State], None]] = {}
+
+
+def upgrade(cls: type, state: State) -> None:
+    """Give the state of an object of 0.1.0 today's layout, in place."""
+    for base in cls.__mro__:
+        if base.__module__.startswith(f"{__package__}.") and base.__name__ in _UPGRADES:
+            _UPGRADES[base.__name__](state)
+
+
+class _OldModules(MetaPathFinder, Loader):
+    """pickle and skops both import a file's names, so this serves the modules that are gone."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in OLD_NAMES else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name, meaning in OLD_NAMES[module.__name__].items():
+            home, _, present_name = meaning.partition(":")
+            if present_name:
+                setattr(module, name, getattr(import_module(home), present_name))
+            else:
+                setattr(module, name, type(name, (), {"_stored_kind": meaning}))
+
+
+def serve_old_modules() -> None:
+    sys.meta_path.append(_OldModules())
