@@ -39,7 +39,7 @@ _ESTIMATOR_HOMES = {
 }
 _SUBPACKAGES = {
     *_ESTIMATOR_HOMES.values(),
-    *("datasets", "exceptions", "metrics", "model_selection", "plotting"),
+    *("datasets", "exceptions", "losses", "metrics", "model_selection", "plotting"),
 }
 
 serve_old_modules()

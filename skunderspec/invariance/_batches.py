@@ -11,7 +11,7 @@ from scipy import sparse
 
 from skunderspec._nn.batching import Batch, Rows
 from skunderspec._nn.inputs import row_size
-from skunderspec.invariance._penalties import partition_rows
+from skunderspec.losses._penalties import partition_rows
 
 # Fewer rows estimate an environment's calibration too roughly for its gradient to lead anywhere.
 ROWS_PER_ENVIRONMENT = 4096

@@ -26,7 +26,7 @@ _LBFGS_AGREEMENT_BOOST = 2.0
 
 
 @dataclass(frozen=True)
-class CLOvELoss:
+class _Objective:
     task: Task
     kernel: str
     weight: float
@@ -43,16 +43,17 @@ class CLOvELoss:
         return {"penalty": penalty, "noise": penalty - self._penalty(outputs, batch, unbiased=True)}
 
     def _penalty(self, outputs: Tensor, batch: Batch, unbiased: bool) -> Tensor:
-        if self.kernel == "laplacian":
-            return self.task.laplacian(outputs, batch, unbiased)
-        return self.task.gaussian(outputs, batch, self.shared_weight, unbiased)
+        penalty = self.task.penalty(
+            kernel=self.kernel, shared_weight=self.shared_weight, unbiased=unbiased
+        )
+        return penalty(self.task.standardised(outputs).T, batch["y"], batch["rows"])
 
 
 def train_clove(trainer: Trainer, task: Task) -> float:
     """Run every stage, and return the penalty weight of the last one."""
     settings = trainer.settings
     weight = resolve(settings.penalty_weight, _automatic_weight(trainer))
-    loss = CLOvELoss(task, settings.kernel, weight, settings.shared_weight)
+    loss = _Objective(task, settings.kernel, weight, settings.shared_weight)
     trainer.restart_if_untrained(task.gain)
     if settings.warm_up:
         trainer.run("warm-up", task.loss, steps=settings.warm_up)
@@ -79,7 +80,7 @@ def _automatic_weight(trainer: Trainer) -> float:
     return weight / len(trainer.batches.counts) if is_a_sum else weight
 
 
-def _excess_over_noise(trainer: Trainer, loss: CLOvELoss) -> float:
+def _excess_over_noise(trainer: Trainer, loss: _Objective) -> float:
     """By what factor the environments still differ beyond chance, or 1 if they do not.
 
     Differences that no model removes, such as in prevalence, are as good as noise: pressing on

@@ -3,20 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from skunderspec._nn.batching import Batch
 from skunderspec._parameters import one_of
 from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentClassifier
-from skunderspec.invariance._penalties import (
-    coral_penalty,
-    group_dro_step,
-    irm_penalty,
-    log_losses,
-    vrex_penalty,
-)
 from skunderspec.invariance._tasks import Task
 from skunderspec.invariance._trainer import Trainer, resolve
+from skunderspec.losses import CORALLoss, GroupDROLoss, IRMv1Loss, VRExLoss
 
 _DEFAULT_WEIGHTS = {"irm": 100.0, "vrex": 10.0, "group_dro": 0.01, "coral": 1.0}
 
@@ -175,34 +169,33 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
         trainer.restart_if_untrained(task.gain)
         if self.warm_up:
             trainer.run("warm-up", task.loss, steps=self.warm_up)
-        loss = _GroupDROLoss(self.penalty_weight_) if self.penalty == "group_dro" else self._loss
+        loss = _PenalisedLoss(task, self.penalty, self.penalty_weight_, trainer)
         trainer.run(self.penalty, loss, with_features=self.penalty == "coral")
 
-    def _loss(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        y, rows = batch["y"], batch["rows"]
-        risks = rows.means(log_losses(logits, y))
-        if self.penalty == "irm":
-            penalty = irm_penalty(logits, y, rows, unbiased=batch["sampled"])
-        elif self.penalty == "vrex":
-            penalty = vrex_penalty(risks, rows)
+
+class _PenalisedLoss:
+    """The log loss, and the method's weighted penalty."""
+
+    def __init__(self, task: Task, method: str, weight: float, trainer: Trainer) -> None:
+        self.task, self.weight = task, weight
+        self.penalty: nn.Module
+        if method == "irm":
+            self.penalty = IRMv1Loss(unbiased=trainer.batches.sampled)
+        elif method == "group_dro" and weight:
+            self.penalty = GroupDROLoss(len(trainer.batches.counts), step_size=weight)
+            self.penalty.to(trainer.device)
+            self.weight = 1.0
         else:
-            penalty = coral_penalty(batch["features"], rows, batch["counts"])
-        return {"log_loss": risks @ rows.shares, "penalty": self.penalty_weight_ * penalty}
-
-
-class _GroupDROLoss:
-    """The risks, weighted towards the environments where they have been highest."""
-
-    def __init__(self, step_size: float) -> None:
-        self.step_size = step_size
-        self.log_weights: Tensor | None = None
+            self.penalty = CORALLoss() if method == "coral" else VRExLoss()
 
     def __call__(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-        rows = batch["rows"]
-        risks = rows.means(log_losses(logits, batch["y"]))
-        if self.log_weights is None:
-            self.log_weights = rows.shares.log()
-        if "held_out" not in batch:
-            self.log_weights = group_dro_step(self.log_weights, risks, self.step_size)
-        pooled = risks @ rows.shares
-        return {"log_loss": pooled, "penalty": risks @ self.log_weights.exp() - pooled}
+        terms = self.task.loss(logits, batch)
+        if not self.weight:
+            return terms
+        rows = batch["rows"]._replace(counts=batch["counts"])
+        self.penalty.train("held_out" not in batch)
+        if isinstance(self.penalty, CORALLoss):
+            penalty = self.penalty(batch["features"].T, rows)
+        else:
+            penalty = self.penalty(logits.T, batch["y"], rows)
+        return {**terms, "penalty": self.weight * penalty}

@@ -1,3 +1,14 @@
 """Penalties as torch modules, and a batch sampler, for a training loop of your own."""
 
-__all__: list[str] = []
+from skunderspec.losses._calibration import CLOvELoss, CLOvERegressionLoss, MMCELoss
+from skunderspec.losses._invariance import CORALLoss, GroupDROLoss, IRMv1Loss, VRExLoss
+
+__all__ = [
+    "CLOvELoss",
+    "CLOvERegressionLoss",
+    "CORALLoss",
+    "GroupDROLoss",
+    "IRMv1Loss",
+    "MMCELoss",
+    "VRExLoss",
+]

@@ -10,8 +10,16 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.testing import assert_close
 
-from skunderspec.invariance import _penalties as penalties
-from skunderspec.invariance._tasks import Classification, Regression
+from skunderspec.losses import (
+    CLOvELoss,
+    CLOvERegressionLoss,
+    CORALLoss,
+    GroupDROLoss,
+    IRMv1Loss,
+    MMCELoss,
+    VRExLoss,
+)
+from skunderspec.losses import _penalties as penalties
 from skunderspec.metrics import maximum_mean_calibration_error
 
 COUNTS = [40, 25, 1, 14]
@@ -36,6 +44,11 @@ def environments(batch):
     for code in codes.unique():
         mask = codes == code
         yield mask, weights[mask] / weights[mask].sum(), weights[mask].sum() / weights.sum()
+
+
+def call(loss, logits, batch):
+    """As a user would, with a label for each row's environment."""
+    return loss(logits, batch["y"], 7 * batch["rows"].codes - 3, sample_weight=batch["weight"])
 
 
 def class_probabilities(logits):
@@ -103,7 +116,7 @@ def assert_same(fast, naive, inputs, tolerance=1e-9):
 @pytest.mark.parametrize(("shared_weight", "unbiased"), list(product([0, 1, 0.3], [False, True])))
 def test_gaussian_penalty_of_a_classifier(n_logits, shared_weight, unbiased):
     logits, batch = problem(n_logits)
-    fast = Classification().gaussian(logits.T, batch, shared_weight, unbiased)
+    fast = call(CLOvELoss(shared_weight=shared_weight, unbiased=unbiased), logits, batch)
     assert_same(fast, naive_class_penalty(logits, batch, shared_weight, unbiased), logits, 1e-3)
 
 
@@ -120,20 +133,26 @@ def test_grid_matches_the_matrix_of_pairs(seed, counts):
 def test_penalty_of_a_regressor(kernel):
     outputs, batch = problem(1)
     batch["y"] = problem(1, seed=1)[0].detach()[:, 0]
-    predictions = (outputs[:, 0] - 3) / 2
-    errors = batch["y"] - predictions
-    z = errors / (batch["weight"] @ errors**2 / batch["weight"].sum() + 1e-6).sqrt()
-    mean, variance = z / 2, (z**2 - 1) / 8**0.5
-    task = Regression(offset=3, scale=2)
+    pooled = batch["weight"] / batch["weight"].sum()
+
+    def deviation(values):
+        return (pooled @ (values - pooled @ values) ** 2).sqrt()
+
+    predictions = (outputs[:, 0] - pooled @ batch["y"]) / deviation(batch["y"])
+    errors = (batch["y"] - outputs[:, 0]) / deviation(batch["y"])
+    z = errors / (pooled @ errors**2 + 1e-6).sqrt()
+    sizes = (1 + z**2).log()
+    mean, variance = z / 2, (sizes - pooled @ sizes) / (deviation(sizes) ** 2 + 1e-6).sqrt() / 2
+    fast = call(CLOvERegressionLoss(kernel=kernel), outputs, batch)
     if kernel == "gaussian":
         pairs = gaussian_kernel(predictions)
         naive = naive_kernel_penalty(mean, pairs, batch, 1.0, False)
         naive = naive + naive_kernel_penalty(variance, pairs, batch, 0.0, False)
-        assert_same(task.gaussian(outputs.T, batch, 1.0, False), naive, outputs, 1e-3)
+        assert_same(fast, naive, outputs, 1e-3)
     else:
         quantiles = torch.special.ndtr(predictions)
         naive = sum(naive_laplacian(moment, quantiles, batch) for moment in (mean, variance))
-        assert_same(task.laplacian(outputs.T, batch, False), naive, outputs)
+        assert_same(fast, naive, outputs)
 
 
 @given(st.sampled_from([1, 4]), st.booleans(), st.integers(0, 10_000))
@@ -143,7 +162,8 @@ def test_laplacian_penalty_is_the_sum_of_squared_mmce(n_logits, unbiased, seed):
     naive = naive_laplacian(
         (predicted == batch["y"]) * 1.0 - confidence, confidence, batch, unbiased
     )
-    assert_same(Classification().laplacian(logits.T, batch, unbiased), naive, logits)
+    fast = call(CLOvELoss(kernel="laplacian", unbiased=unbiased), logits, batch)
+    assert_same(fast, naive, logits)
 
 
 def test_laplacian_penalty_equals_the_metric_with_ties_and_rows_in_any_order():
@@ -160,10 +180,17 @@ def test_laplacian_penalty_equals_the_metric_with_ties_and_rows_in_any_order():
         for mask, within, _ in environments(batch)
     )
     order = torch.tensor(np.random.default_rng(0).permutation(len(logits)))
-    rows = batch["rows"]
-    rows = penalties.partition_rows(rows.codes[order], batch["weight"][order], rows.shares)
-    got = Classification().laplacian(logits[order].T, {"y": batch["y"][order], "rows": rows}, False)
+    y, codes, weights = (v[order] for v in (batch["y"], batch["rows"].codes, batch["weight"]))
+    got = CLOvELoss(kernel="laplacian")(logits[order], y, codes, sample_weight=weights)
     assert float(got) == pytest.approx(expected)
+
+
+def test_mmce_equals_the_metric():
+    logits, batch = problem(3)
+    proba, weights = logits.detach().softmax(1).numpy(), batch["weight"]
+    expected = maximum_mean_calibration_error(batch["y"].numpy(), proba, sample_weight=weights)
+    got = MMCELoss()(logits, batch["y"], sample_weight=weights)
+    assert got.item() == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("n_logits", [1, 3])
@@ -173,7 +200,7 @@ def test_irm(n_logits):
     risks = naive_risks(scale * logits, batch)
     slopes = torch.stack([torch.autograd.grad(r, scale, create_graph=True)[0] for r in risks])
     naive = batch["rows"].shares @ slopes**2
-    assert_same(penalties.irm_penalty(logits.T, batch["y"], batch["rows"]), naive, logits)
+    assert_same(call(IRMv1Loss(), logits, batch), naive, logits)
 
 
 @pytest.mark.parametrize("n_logits", [1, 3])
@@ -181,17 +208,26 @@ def test_vrex(n_logits):
     logits, batch = problem(n_logits)
     rows, risks = batch["rows"], naive_risks(logits, batch)
     naive = rows.shares @ risks**2 - (rows.shares @ risks) ** 2
-    fast = penalties.vrex_penalty(rows.means(penalties.log_losses(logits.T, batch["y"])), rows)
-    assert_same(fast, naive, logits)
+    assert_same(call(VRExLoss(), logits, batch), naive, logits)
 
 
 def test_group_dro_reweights_without_a_gradient_through_the_weights():
     logits, batch = problem(3)
     rows, risks = batch["rows"], naive_risks(logits, batch)
-    weights = rows.shares * torch.exp(0.5 * risks.detach())
-    fast_risks = rows.means(penalties.log_losses(logits.T, batch["y"]))
-    fast = penalties.group_dro_step(rows.shares.log(), fast_risks, 0.5).exp() @ fast_risks
-    assert_same(fast, weights @ risks / weights.sum(), logits)
+    loss = GroupDROLoss(len(COUNTS), step_size=0.5)
+    for steps, training in [(1, True), (2, True), (2, False)]:
+        weights = (0.5 * steps * risks.detach()).softmax(0)
+        fast = loss.train(training)(logits, batch["y"], rows.codes, sample_weight=batch["weight"])
+        assert_same(fast, (weights - rows.shares) @ naive_risks(logits, batch), logits, 1e-5)
+        assert_close(loss.weights.double(), weights, rtol=1e-5, atol=0)
+
+
+def test_group_dro_leaves_the_weight_of_an_absent_environment_alone():
+    logits, batch = problem(3, counts=[20, 30])
+    loss, risks = GroupDROLoss(3, step_size=1), naive_risks(logits, batch).detach()
+    got = loss(logits, batch["y"], 2 * batch["rows"].codes, sample_weight=batch["weight"])
+    assert loss.weights[1].item() == pytest.approx(1 / 3)
+    assert_close(got.detach(), (risks.softmax(0) - batch["rows"].shares) @ risks)
 
 
 def test_coral_is_the_mean_over_pairs_of_environments():
@@ -204,7 +240,8 @@ def test_coral_is_the_mean_over_pairs_of_environments():
         share * other_share * ((mean - other_mean).square().mean() + (cov - other).square().mean())
         for (mean, cov, share), (other_mean, other, other_share) in product(moments, repeat=2)
     )
-    assert_same(penalties.coral_penalty(features.T, batch["rows"], COUNTS), naive, features)
+    fast = CORALLoss()(features, batch["rows"].codes, sample_weight=batch["weight"])
+    assert_same(fast, naive, features)
 
 
 def test_a_balanced_batch_keeps_the_sizes_of_the_environments():
@@ -215,18 +252,15 @@ def test_a_balanced_batch_keeps_the_sizes_of_the_environments():
 
 
 def every_penalty(logits, batch):
-    rows, task = batch["rows"], Classification()
-    risks = rows.means(penalties.log_losses(logits.T, batch["y"]))
-    regression_batch = {**batch, "y": batch["y"].to(logits.dtype)}
-    for unbiased in (False, True):
-        yield task.gaussian(logits.T, batch, 1.0, unbiased)
-        yield task.laplacian(logits.T, batch, unbiased)
-        yield Regression().gaussian(logits.T[:1], regression_batch, 1.0, unbiased)
-        yield Regression().laplacian(logits.T[:1], regression_batch, unbiased)
-        yield penalties.irm_penalty(logits.T, batch["y"], rows, unbiased=unbiased)
-    yield penalties.vrex_penalty(risks, rows)
-    yield penalties.group_dro_step(rows.shares.log(), risks, 0.1).exp() @ risks
-    yield penalties.coral_penalty(logits.T, rows, COUNTS)
+    """As the estimators call them, with the rows already partitioned."""
+    y, rows = batch["y"], batch["rows"]._replace(counts=COUNTS)
+    for unbiased, kernel in product((False, True), ("gaussian", "laplacian")):
+        yield CLOvELoss(kernel=kernel, unbiased=unbiased)(logits, y, rows)
+        yield CLOvERegressionLoss(kernel=kernel, unbiased=unbiased)(logits[:, 0], y, rows)
+        yield IRMv1Loss(unbiased=unbiased)(logits, y, rows)
+    yield VRExLoss()(logits, y, rows)
+    yield GroupDROLoss(len(COUNTS)).to(logits.device)(logits, y, rows)
+    yield CORALLoss()(logits, rows)
 
 
 def moved(logits, batch, device, dtype):

@@ -1,13 +1,13 @@
 """Penalties on how a model differs between environments, as pure functions of tensors.
 
-Every function is linear in the rows and in the environments (the Laplacian one sorts), and none
-makes the host wait for the device. Rows run along the *last* axis, as in (n_classes, n_rows),
-which is several times faster than broadcasting over a few classes.
+Every function is linear in the rows and in the environments (the Laplacian one sorts), and on rows
+in order none makes the host wait for the device. Rows run along the *last* axis, as in
+(n_classes, n_rows), which is several times faster than broadcasting over a few classes.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ _GRID_STEP = 0.2
 _N_CELLS = round(2 * _GRID_LIMIT / _GRID_STEP) + 1
 # Caps the weight of a confident error at about five times that of a coin toss.
 _VARIANCE_FLOOR = 0.01
+# Relative to the slope's. The curve has more degrees of freedom, and so more sampling noise.
+_CURVE_WEIGHT = 0.5
+# Of the target's variance. It keeps the standardised errors finite when the fit is perfect.
+MIN_ERROR_VARIANCE = 1e-6
 
 
 class Partition(NamedTuple):
@@ -30,6 +34,7 @@ class Partition(NamedTuple):
     pooled: Tensor  # (n_rows,), weights that sum to 1 over the batch
     shares: Tensor  # (n_environments,), weights that sum to 1; 0 if absent from the batch
     repeats: Tensor | float = 1.0  # (n_rows,), how many independent draws each row stands for
+    counts: Sequence[int] | None = None  # rows of each environment, if they come in that order
 
     def means(self, values: Tensor) -> Tensor:
         """Each environment's weighted mean: (..., n_rows) to (..., n_environments)."""
@@ -98,12 +103,31 @@ def top_label_residuals(logits: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return (predicted == y).to(confidence.dtype) - confidence, confidence
 
 
-def moment_residuals(errors: Tensor) -> Tensor:
-    """Residuals of the mean and of the variance, (2, n_rows), from errors of pooled variance 1.
+def moment_residuals(errors: Tensor, rows: Partition) -> Tensor:
+    """Residuals of the errors' mean and of their size, (2, n_rows), as large as a coin toss's.
 
-    For Gaussian errors each is as large as a coin toss's, like those of `ClassResiduals`.
+    The size is on a logarithmic scale: with heavy tails, a few squares would decide everything.
     """
-    return torch.stack([errors / 2, (errors.square() - 1) / math.sqrt(8)])
+    errors = errors * (errors.square() @ rows.pooled + MIN_ERROR_VARIANCE).rsqrt()
+    sizes = errors.square().log1p()
+    sizes = sizes - sizes @ rows.pooled
+    sizes = sizes * (sizes.square() @ rows.pooled + MIN_ERROR_VARIANCE).rsqrt()
+    return torch.stack([errors, sizes]) / 2
+
+
+def class_calibration(
+    logits: Tensor, y: Tensor, rows: Partition, *, shared_weight: float, unbiased: bool
+) -> Tensor:
+    """CLOvE's smooth penalty: the mean over classes of their curves' and slopes' errors."""
+    options: dict[str, Any] = {"shared_weight": shared_weight, "unbiased": unbiased}
+    residuals = class_residuals(logits, y)
+    curve = gaussian_calibration(residuals.standardised(), residuals.log_odds, rows, **options)
+    scores, lost_variance = residuals.slope_scores(rows)
+    slope = linear_calibration(scores, rows, **options)
+    if not unbiased:
+        # A constant must pay for sampling noise too, or many environments make it a trap.
+        slope = slope + lost_variance.sum() * rows.noise_factors(shared_weight).sum()
+    return (_CURVE_WEIGHT * curve + slope) / len(logits)
 
 
 def gaussian_calibration(
@@ -172,19 +196,16 @@ def vrex_penalty(risks: Tensor, rows: Partition) -> Tensor:
     return _variance(risks, rows.shares)
 
 
-def group_dro_step(log_weights: Tensor, risks: Tensor, step_size: float) -> Tensor:
-    """GroupDRO: the logarithm of ``q_e * exp(step_size * risk_e)``, normalised."""
-    return (log_weights + step_size * risks.detach()).log_softmax(dim=0)
-
-
-def coral_penalty(features: Tensor, rows: Partition, counts: Sequence[int]) -> Tensor:
+def coral_penalty(features: Tensor, rows: Partition) -> Tensor:
     """CORAL: the mean squared gap between two environments' feature means and covariances.
 
-    The rows come in order of environment, ``counts[e]`` from each. The mean over pairs is twice
-    the variance over environments, which is cheaper.
+    The mean over pairs is twice the variance over environments, which is cheaper.
     """
     means = rows.means(features)
     centred = (features - means.index_select(1, rows.codes)) * rows.within.sqrt()
+    if (counts := rows.counts) is None:
+        centred = centred.index_select(1, rows.codes.argsort(stable=True))
+        counts = rows.codes.bincount(minlength=len(rows.shares)).tolist()
     covariances = torch.stack([part @ part.T for part in centred.split(list(counts), 1)], dim=-1)
     return 2 * (_variance(means, rows.shares).mean() + _variance(covariances, rows.shares).mean())
 
