@@ -2,7 +2,9 @@
 
 from skunderspec.metrics._binned import expected_calibration_error
 from skunderspec.metrics._calibration_test import CalibrationTestResult, calibration_test
+from skunderspec.metrics._decisions import net_benefit
 from skunderspec.metrics._environments import clove_error, environment_score
+from skunderspec.metrics._forecast import environment_forecast
 from skunderspec.metrics._invariance_test import InvarianceTestResult, invariance_test
 from skunderspec.metrics._kernel import maximum_mean_calibration_error, smooth_calibration_error
 from skunderspec.metrics._logistic import calibration_intercept, calibration_slope
@@ -23,11 +25,13 @@ __all__ = [
     "clove_error",
     "disagreement",
     "discrepancy",
+    "environment_forecast",
     "environment_report",
     "environment_score",
     "expected_calibration_error",
     "invariance_test",
     "make_environment_scorer",
     "maximum_mean_calibration_error",
+    "net_benefit",
     "smooth_calibration_error",
 ]

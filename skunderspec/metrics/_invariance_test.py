@@ -30,6 +30,7 @@ from skunderspec.metrics._resampling import (
 
 # Larger strata gain a little power, but let the score itself explain differences within them.
 _STRATUM_SIZE, _CLUSTERED_STRATUM_SIZE = 5, 10
+_MIN_CLUSTERS = 3
 
 
 class InvarianceTestResult(NamedTuple):
@@ -74,7 +75,8 @@ def invariance_test(
         Each row's environment.
     clusters : array-like of shape (n_samples,), default=None
         Labels such as patient ids, for rows that are not independent. The null distribution then
-        comes from flipping the sign of each cluster's residuals, which is approximate.
+        comes from flipping the sign of each cluster's residuals, which is approximate. An
+        environment with fewer than three clusters is left out with a warning, and gets NaN.
     n_resamples : int, default=1000
         The number of draws from the null distribution.
     labels : array-like of shape (n_classes,), default=None
@@ -115,6 +117,36 @@ def invariance_test(
 
 
 def compare_environments(
+    sample: Sample, names: np.ndarray, codes: np.ndarray, n_resamples: int, rng: np.random.Generator
+) -> InvarianceTestResult:
+    kept = _has_enough_clusters(sample, names, codes)
+    if kept.all():
+        return _compare(sample, names, codes, n_resamples, rng)
+    pvalues = np.full(len(names), np.nan)
+    if kept.sum() < 2:
+        return InvarianceTestResult(np.nan, np.nan, names, pvalues)
+    rows = np.flatnonzero(kept[codes])
+    codes = (np.cumsum(kept) - 1)[codes[rows]]
+    result = _compare(sample.take(rows), names[kept], codes, n_resamples, rng)
+    pvalues[kept] = result.environment_pvalues
+    return result._replace(environments=names, environment_pvalues=pvalues)
+
+
+def _has_enough_clusters(sample: Sample, names: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    if sample.clusters is None:
+        return np.ones(len(names), dtype=bool)
+    enough = _totals_by_cluster(codes, sample).sign().sum(axis=1) >= _MIN_CLUSTERS
+    if not enough.all():
+        warn(
+            f"Environment {quote(names[~enough])} has fewer than {_MIN_CLUSTERS} clusters, so "
+            "what is particular to it cannot be told from what is particular to a cluster. It is "
+            "left out of the test of invariance. Clusters are units within it, such as patients.",
+            EnvironmentWarning,
+        )
+    return enough
+
+
+def _compare(
     sample: Sample, names: np.ndarray, codes: np.ndarray, n_resamples: int, rng: np.random.Generator
 ) -> InvarianceTestResult:
     strata = _stratify(sample)

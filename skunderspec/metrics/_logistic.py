@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.optimize import brentq
+from scipy.special import expit, logit
 from sklearn.exceptions import UndefinedMetricWarning
 
 from skunderspec._warn import warn
@@ -14,6 +16,7 @@ from skunderspec.metrics._predictions import Forecasts, check_predictions, logit
 _MAX_ITERATIONS = 1000
 # Newton's method stops after a step this small, in log odds; the error is about its square.
 _TOLERANCE, _RESAMPLE_TOLERANCE = 1e-6, 0.03
+_CERTAIN = 1.2e-15  # this close to 0 or 1, a probability is one of them but for rounding
 
 
 def calibration_slope(
@@ -27,7 +30,8 @@ def calibration_slope(
     """The slope of a logistic regression of the outcome on the predicted log odds.
 
     It is 1 for a calibrated model, and below 1 for one that is too confident. With three or more
-    classes the outcome is whether the top label is right.
+    classes the outcome is whether the top label is right. A probability of exactly 0 or 1 has no
+    log odds, so such rows are left out, with a warning.
 
     Parameters
     ----------
@@ -54,6 +58,7 @@ def calibration_slope(
     0.5
     """
     forecasts = check_predictions(y_true, y_prob, sample_weight, labels, pos_label).forecasts()
+    warn_of_certain(forecasts)
     return _finite_or_nan(
         LogisticFit(forecasts, free_slope=True).estimate,
         "The calibration slope is undefined, because the outcome or the probability is constant, "
@@ -107,6 +112,22 @@ def calibration_intercept(
     )
 
 
+def _is_certain(probabilities: np.ndarray) -> np.ndarray:
+    return (probabilities < _CERTAIN) | (probabilities > 1 - _CERTAIN)
+
+
+def warn_of_certain(forecasts: Forecasts) -> None:
+    outcomes, p, weights = forecasts
+    certain = _is_certain(p) & (weights > 0)
+    if n_certain := np.count_nonzero(certain):
+        warn(
+            f"The probability is 0 or 1 in {n_certain:,} of {np.count_nonzero(weights):,} rows, "
+            f"and wrong in {np.count_nonzero(certain & (outcomes != (p > 0.5))):,} of those. The "
+            "calibration slope leaves them out, and each wrong one weighs heavily in a log loss. "
+            "A calibrator, or a forest of more trees, gives no such values."
+        )
+
+
 def _finite_or_nan(estimate: float, message: str) -> float:
     if np.isfinite(estimate):
         return estimate
@@ -122,7 +143,12 @@ class LogisticFit:
 
     def __init__(self, forecasts: Forecasts, *, free_slope: bool) -> None:
         self._outcomes, self._free_slope = forecasts.outcomes, free_slope
+        # Clipped log odds of ±36 would decide the slope. On the intercept they pull as any row.
+        certain = _is_certain(forecasts.probabilities)
+        self._usable = ~certain if free_slope and certain.any() else None
         self._logits = logits(forecasts.probabilities)
+        if self._usable is not None:
+            self._logits[certain] = 0
         ones = np.ones_like(self._logits)
         if free_slope:
             scale = self._logits.std() or 1.0
@@ -134,7 +160,8 @@ class LogisticFit:
         self._corners = self._design[:, [self._logits.argmin(), self._logits.argmax()]]
         self._by_outcome = [self._sorted_rows(outcome) for outcome in (False, True)]
 
-        weights = forecasts.weights[None]
+        self._weights = self._without_certain(forecasts.weights)
+        weights = self._weights[None]
         self._start = np.zeros(len(self._design))
         (self.estimate,) = self._limits(weights).tolist()
         if self.estimate == 0:
@@ -143,12 +170,42 @@ class LogisticFit:
 
     def __call__(self, weights: np.ndarray) -> np.ndarray:
         """From weights of shape (n_sets, n_samples) to estimates of shape (n_sets,)."""
+        weights = self._without_certain(weights)
         estimates = self._limits(weights)
         solvable = estimates == 0
         if solvable.any():
             weights = weights if solvable.all() else weights[solvable]
             estimates[solvable] = self._newton(weights, _RESAMPLE_TOLERANCE)[:, -1] * self._unit
         return estimates
+
+    def influences(self) -> np.ndarray:
+        """Each row's part in the error of the estimate, which must be finite."""
+        fitted, leverages = self._linearise()
+        return leverages * (self._outcomes - fitted)
+
+    def model_variance(self) -> float:
+        """The variance of the estimate if the rows are independent and follow the fitted curve."""
+        fitted, leverages = self._linearise()
+        return leverages**2 @ (fitted * (1 - fitted))
+
+    def intercept_at(self, rate: float) -> float:
+        """What the intercept would be if this share of the rows were events."""
+        if not 0 < rate < 1:
+            return logit(rate)
+        return brentq(
+            lambda shift: np.average(expit(self._logits + shift), weights=self._weights) - rate,
+            logit(rate) - self._logits.max() - 1,
+            logit(rate) - self._logits.min() + 1,
+        )
+
+    def _linearise(self) -> tuple[np.ndarray, np.ndarray]:
+        """The fitted probabilities, and how far each row's residual moves the estimate."""
+        (fitted,) = self._probabilities(self._start[None])
+        hessian = self._design * (self._weights * fitted * (1 - fitted)) @ self._design.T
+        return fitted, np.linalg.pinv(hessian)[-1] @ self._design * self._weights * self._unit
+
+    def _without_certain(self, weights: np.ndarray) -> np.ndarray:
+        return weights if self._usable is None else weights * self._usable
 
     def _sorted_rows(self, outcome: bool) -> np.ndarray:
         rows = np.flatnonzero(self._outcomes == outcome)

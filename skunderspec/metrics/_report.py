@@ -9,34 +9,22 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import ndtr, ndtri
 
-from skunderspec._parameters import check_parameter, number
-from skunderspec._validation import check_groups, quote, warn_if_reversed
+from skunderspec._validation import quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
-from skunderspec.metrics._binned import assign_bins, check_bins
 from skunderspec.metrics._calibration_test import calibration_result, observed_then_null_residuals
 from skunderspec.metrics._environments import split_by_code
+from skunderspec.metrics._few_events import mend_intervals
 from skunderspec.metrics._invariance_test import compare_environments
-from skunderspec.metrics._logistic import LogisticFit
-from skunderspec.metrics._predictions import check_predictions
 from skunderspec.metrics._resampling import (
-    Sample,
     batch_sizes,
     check_n_resamples,
     draw_counts,
     make_generator,
-    run_starts,
     shapes,
-    sort_sample,
 )
-from skunderspec.metrics._scores import AreaUnderCurve, log_losses, squared_errors
+from skunderspec.metrics._site import Settings, Site, read_sample, total_gap
 
-_MEASURES = (
-    *("observed_expected", "slope", "intercept"),
-    *("brier", "log_loss", "auc", "accuracy", "ece"),
-)
-_BOUNDS = [f"{measure}_{end}" for measure in _MEASURES for end in ("low", "high")]
-_TESTS = ("ece_noise_floor", "calibration_pvalue", "invariance_pvalue")
 _FEW_UNITS, _FEW_EVENTS = 20, 5
 
 
@@ -45,6 +33,7 @@ def environment_report(
     y_prob: ArrayLike,
     *,
     groups: ArrayLike,
+    threshold: float | None = None,
     clusters: ArrayLike | None = None,
     n_resamples: int = 1000,
     confidence_level: float = 0.95,
@@ -65,6 +54,8 @@ def environment_report(
         The probability of the positive class, or of every class, on rows new to the model.
     groups : array-like of shape (n_samples,)
         Each row's environment.
+    threshold : float, default=None
+        Adds the measures of treating the rows whose probability is at least this.
     clusters : array-like of shape (n_samples,), default=None
         Labels such as patient ids. The rows of one cluster are resampled together.
     n_resamples : int, default=1000
@@ -98,13 +89,18 @@ def environment_report(
             :func:`calibration_intercept`. A calibrated model has 1, 1 and 0.
         ``brier``, ``log_loss``, ``auc``, ``accuracy``, ``ece``
             The usual scores.
+        ``sensitivity``, ``specificity``, ``ppv``, ``npv``, ``net_benefit``
+            With a ``threshold``: the share of events that are treated, and of non-events that
+            are not; the share of events among the treated (the positive predictive value), and
+            of non-events among the rest; and :func:`net_benefit`.
         ``ece_noise_floor``
             The mean ECE of a perfectly calibrated model that makes these predictions.
         ``calibration_pvalue``, ``invariance_pvalue``
             Of :func:`calibration_test`, and of :func:`invariance_test` for this environment
             against the rest. Neither is corrected for multiple testing.
-        ``observed_expected_low``, ``observed_expected_high``, ..., ``ece_high``
-            The bootstrap interval of each of the eight estimates.
+        ``observed_expected_low``, ``observed_expected_high``, ``slope_low``, ...
+            The interval of each estimate. It comes from the bootstrap, or from the distribution
+            of a count where fewer than ten rows are of one kind.
 
         With three or more classes an event is a correct top label, the Brier score is summed over
         the classes, and the AUC is the mean of each class present against the rest.
@@ -123,44 +119,27 @@ def environment_report(
     north              500               1.01  0.05             0.05
     south              500               0.72  0.14             0.06
     """
-    check_parameter("confidence_level", confidence_level, number(0, 1, strict=True))
-    check_bins(n_bins, strategy)
+    settings = Settings(threshold, confidence_level, n_bins, strategy).check()
     rng = make_generator(random_state)
-    predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
-    names, codes = check_groups(groups, predictions.weights)
+    sample, names, codes = read_sample(
+        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label
+    )
     check_n_resamples(n_resamples, len(names), least=0)
-    _warn_of_labels(predictions.probabilities)
-    if predictions.is_binary:
-        positive = "the second class in sorted order" if pos_label is None else quote([pos_label])
-        warn_if_reversed(predictions.probabilities, predictions.codes, positive)
-    sample, order = sort_sample(predictions, clusters)
 
     records, doubtful = [], []
-    for rows in split_by_code(codes[order]):
-        site = _Site(sample.take(rows), n_bins, strategy)
-        record = site.counts | site.estimates
-        if n_resamples:
-            record |= site.uncertainty(n_resamples, confidence_level, rng)
-        records.append(record)
-        doubtful.append(site.is_doubtful)
+    for rows in split_by_code(codes):
+        site = Site(sample.take(rows), settings)
+        n_events = np.count_nonzero(site.forecasts.outcomes)
+        record = {"n_samples": len(rows), "n_events": n_events} | site.estimates
+        records.append(record | _uncertainty(site, n_resamples, rng) if n_resamples else record)
+        rarer = min(n_events, len(rows) - n_events)
+        doubtful.append(bool(site.sample.n_units < _FEW_UNITS or rarer < _FEW_EVENTS))
     _warn_of_doubtful(names[doubtful])
     report = pd.DataFrame(records, index=pd.Index(names, name="environment"))
-    if not n_resamples:
-        return report
-    report["invariance_pvalue"] = (
-        compare_environments(sample, names, codes[order], n_resamples, rng).environment_pvalues
-        if len(names) > 1
-        else np.nan
-    )
-    return report[["n_samples", "n_events", *_MEASURES, *_TESTS, *_BOUNDS]]
-
-
-def _warn_of_labels(probabilities: np.ndarray) -> None:
-    if ((probabilities == 0) | (probabilities == 1)).all():
-        warn(
-            "y_prob holds only 0 and 1, so slopes and intercepts mean nothing. Pass the output of "
-            "predict_proba, not of predict.",
-        )
+    if n_resamples and len(names) > 1:
+        comparison = compare_environments(sample, names, codes, n_resamples, rng)
+        report["invariance_pvalue"] = comparison.environment_pvalues
+    return report
 
 
 def _warn_of_doubtful(names: np.ndarray) -> None:
@@ -173,92 +152,48 @@ def _warn_of_doubtful(names: np.ndarray) -> None:
         )
 
 
-class _Site:
-    """One environment, prepared so that a resample is just another set of weights."""
-
-    def __init__(self, sample: Sample, n_bins: int, strategy: str) -> None:
-        predictions = sample.predictions
-        outcomes, p, weights = forecasts = predictions.forecasts()
-        self._sample, self._scores, self._weights = sample, p, weights
-        self._residuals = outcomes - p
-        self._bin_starts = run_starts(assign_bins(forecasts, n_bins, strategy))
-        self._slope = LogisticFit(forecasts, free_slope=True)
-        self._intercept = LogisticFit(forecasts, free_slope=False)
-        self._auc = AreaUnderCurve(predictions)
-        correct = predictions.top_label().outcomes
-        self._summed = np.array(
-            [outcomes, p, squared_errors(predictions), log_losses(predictions), correct]
-        )
-
-        measures, (self._gaps,) = self._measure(weights[None])
-        values = {name: value.item() for name, value in measures.items()}
-        values |= {"slope": self._slope.estimate, "intercept": self._intercept.estimate}
-        self.estimates = {
-            name: values[name] if np.isfinite(values[name]) else np.nan for name in _MEASURES
-        }
-        n_events = np.count_nonzero(outcomes)
-        self.counts = {"n_samples": len(p), "n_events": n_events}
-        rarer = min(n_events, len(p) - n_events)
-        self.is_doubtful = bool(sample.n_units < _FEW_UNITS or rarer < _FEW_EVENTS)
-
-    def _measure(self, weights: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        """For each set of weights, the measures that need no fit, and each bin's signed gap."""
-        totals = weights.sum(axis=1)
-        observed, expected, brier, log_loss, accuracy = self._summed @ weights.T / totals
-        gaps = self._sum_bins(weights * self._residuals) / totals[:, None]
-        with np.errstate(divide="ignore", invalid="ignore"):
-            ratio = observed / expected
-        measures = {"observed_expected": ratio, "brier": brier, "log_loss": log_loss}
-        measures |= {"auc": self._auc(weights), "accuracy": accuracy, "ece": _total_gap(gaps)}
-        return measures, gaps
-
-    def _sum_bins(self, values: np.ndarray) -> np.ndarray:
-        return np.add.reduceat(values, self._bin_starts, axis=1)
-
-    def _resample(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        """The measures, then how far the bins' gaps moved, in the shape (9, size)."""
-        weights = draw_counts(self._sample, size, rng) * self._weights
-        measures, gaps = self._measure(weights)
-        for name, fit in (("slope", self._slope), ("intercept", self._intercept)):
-            measures[name] = fit(weights) if np.isfinite(fit.estimate) else np.full(size, np.nan)
-        return np.array([*(measures[name] for name in _MEASURES), _total_gap(gaps - self._gaps)])
-
-    def uncertainty(
-        self, n_resamples: int, confidence_level: float, rng: np.random.Generator
-    ) -> dict[str, float]:
-        """The intervals, the noise floor and the test of calibration."""
-        pvalue, perfect_errors = self._simulate_perfect_model(n_resamples, rng)
-        record = {"ece_noise_floor": perfect_errors.mean(), "calibration_pvalue": pvalue}
-        record |= dict.fromkeys(_BOUNDS, np.nan)
-        if self._sample.n_units == 1:
-            return record
-        sizes = batch_sizes(n_resamples, len(self._scores))
-        *draws, drift = np.hstack([self._resample(size, rng) for size in sizes])
-        for name, values in zip(_MEASURES, draws, strict=True):
-            # A small site's slope is biased upward, and its resamples' slopes once more.
-            centre = self.estimates[name] if name == "slope" else None
-            record[f"{name}_low"], record[f"{name}_high"] = _interval(
-                values[~np.isnan(values)], confidence_level, centre
-            )
-        # Noise only adds to an ECE, so percentiles would never reach down to a true value of 0.
-        # By the triangle inequality it adds no more than the drift of the bins' gaps, which
-        # resamples understate where bins are nearly empty, and simulations do not.
-        noise = np.quantile([drift, perfect_errors], confidence_level, axis=1).max()
-        return record | {"ece_low": max(self.estimates["ece"] - noise, 0.0)}
-
-    def _simulate_perfect_model(
-        self, n_resamples: int, rng: np.random.Generator
-    ) -> tuple[float, np.ndarray]:
-        """The p-value of the real outcomes, and the ECE of each simulated set."""
-        basis, sums, errors = shapes(self._scores), [], []
-        for residuals in observed_then_null_residuals(self._sample, n_resamples, rng):
-            sums.append(residuals @ basis)
-            errors.append(_total_gap(self._sum_bins(residuals)))
-        return calibration_result(np.concatenate(sums)).pvalue, np.concatenate(errors[1:])
+def _uncertainty(site: Site, n_resamples: int, rng: np.random.Generator) -> dict[str, float]:
+    """The noise floor, the test of calibration and the intervals."""
+    pvalue, perfect_errors = _simulate_perfect_model(site, n_resamples, rng)
+    record = {"ece_noise_floor": perfect_errors.mean(), "calibration_pvalue": pvalue}
+    record["invariance_pvalue"] = np.nan
+    intervals = dict.fromkeys(site.estimates, np.full(2, np.nan))
+    if site.sample.n_units > 1:
+        intervals = mend_intervals(site, _bootstrap(site, n_resamples, perfect_errors, rng))
+    for name, estimate in site.estimates.items():
+        low, high = intervals[name]
+        record[f"{name}_low"] = np.minimum(low, estimate)
+        record[f"{name}_high"] = np.maximum(high, estimate)
+    return record
 
 
-def _total_gap(gaps: np.ndarray) -> np.ndarray:
-    return np.abs(gaps).sum(axis=1)
+def _bootstrap(
+    site: Site, n_resamples: int, perfect_errors: np.ndarray, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    level, sizes = site.settings.confidence_level, batch_sizes(n_resamples, len(site.bins))
+    *draws, drift = np.hstack([site.resample(draw_counts(site.sample, n, rng)) for n in sizes])
+    intervals = {
+        # A small site's slope is biased upward, and its resamples' slopes once more.
+        name: _interval(values[~np.isnan(values)], level, estimate if name == "slope" else None)
+        for (name, estimate), values in zip(site.estimates.items(), draws, strict=True)
+    }
+    # Noise only adds to an ECE, so percentiles would never reach down to a true value of 0.
+    # By the triangle inequality it adds no more than the drift of the bins' gaps, which
+    # resamples understate where bins are nearly empty, and simulations do not.
+    noise = np.quantile([drift, perfect_errors], level, axis=1).max()
+    intervals["ece"][0] = max(site.estimates["ece"] - noise, 0.0)
+    return intervals
+
+
+def _simulate_perfect_model(
+    site: Site, n_resamples: int, rng: np.random.Generator
+) -> tuple[float, np.ndarray]:
+    """The p-value of the real outcomes, and the ECE of each simulated set."""
+    basis, sums, errors = shapes(site.forecasts.probabilities), [], []
+    for residuals in observed_then_null_residuals(site.sample, n_resamples, rng):
+        sums.append(residuals @ basis)
+        errors.append(total_gap(site.sum_bins(residuals)))
+    return calibration_result(np.concatenate(sums)).pvalue, np.concatenate(errors[1:])
 
 
 def _interval(draws: np.ndarray, confidence_level: float, estimate: float | None) -> np.ndarray:

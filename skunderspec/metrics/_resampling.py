@@ -37,6 +37,10 @@ class Sample(NamedTuple):
     def n_units(self) -> int:
         return len(self.predictions.codes) if self.clusters is None else self.clusters.max() + 1
 
+    def sum_units(self, values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """From the values of these rows to each independent unit's sum."""
+        return values if self.clusters is None else np.bincount(self.clusters[rows], values)
+
 
 def sort_sample(predictions: Predictions, clusters: ArrayLike | None) -> tuple[Sample, np.ndarray]:
     """The sample, and where its rows came from. Sorting frees the results from the row order."""
@@ -58,8 +62,6 @@ def check_n_resamples(n_resamples: int, n_environments: int = 1, least: int = 1)
 
 def make_generator(random_state: int | np.random.RandomState | None) -> np.random.Generator:
     check_parameter("random_state", random_state, RANDOM_STATE)
-    if random_state is None:
-        return np.random.default_rng()
     return np.random.default_rng(check_random_state(random_state).randint(2**31 - 1))
 
 

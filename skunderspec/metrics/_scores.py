@@ -127,6 +127,19 @@ class AreaUnderCurve:
             areas = np.array([self._area(weights, *ranking) for ranking in self._rankings])
             return np.nansum(areas, axis=0) / np.isfinite(areas).sum(axis=0)
 
+    def influences(self, weights: np.ndarray) -> np.ndarray:
+        """Each row's part in the error of the AUC, from DeLong's placements."""
+        present = [ranking for ranking in self._rankings if len(ranking[0]) and len(ranking[1])]
+        influences = np.zeros(len(weights))
+        for positives, negatives, *places in present:
+            ups, downs = (weights[rows] / weights[rows].sum() for rows in (positives, negatives))
+            beaten = np.r_[0, np.cumsum(downs)][np.array(places)].mean(axis=0)
+            passed = sum(np.bincount(each, ups, len(downs) + 1) for each in places) / 2
+            area = ups @ beaten
+            influences[positives] += ups * (beaten - area)
+            influences[negatives] += downs * (1 - np.cumsum(passed)[:-1] - area)
+        return influences / len(present)
+
     @staticmethod
     def _area(weights: np.ndarray, *ranking: np.ndarray) -> np.ndarray:
         positives, negatives, n_below, n_up_to = ranking

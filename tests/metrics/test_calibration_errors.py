@@ -144,7 +144,8 @@ def test_slope_and_intercept_match_direct_fits(scale):
 def test_saturated_probabilities_give_finite_fits():
     y, p = [0, 0, 0, 1, 0, 1, 1, 1], expit([-20] * 4 + [20] * 4)
     assert calibration_slope(y, p) == pytest.approx(np.log(3) / 20)
-    assert calibration_slope(y, p.round()) == pytest.approx(np.log(3) / 36, rel=0.01)
+    with pytest.warns(UserWarning, match="0 or 1 in 8 of 8 rows, and wrong in 2|undefined"):
+        assert np.isnan(calibration_slope(y, p.round()))
     assert calibration_intercept([0, 1], [0.0, 0.0]) == pytest.approx(36, rel=0.01)
 
 

@@ -110,10 +110,21 @@ def test_site_names_and_row_order_do_not_matter(names):
     np.testing.assert_allclose(table, expected)
 
 
+def test_without_a_seed_the_global_one_counts():
+    def draw(seed):
+        np.random.seed(seed)  # noqa: NPY002
+        return [
+            *report(Y, P, groups=SITES, random_state=None)["slope_low"],
+            metrics.calibration_test(Y, P).statistic,
+            metrics.invariance_test(Y, P, groups=SITES).statistic,
+        ]
+
+    assert draw(0) == draw(0)
+    assert np.not_equal(draw(0), draw(1)).all()
+
+
 def test_seeds_repeat_and_leave_the_global_generator_alone():
     before = np.random.get_state()  # noqa: NPY002
-    first, second = (report(Y, P, groups=SITES, random_state=None) for _ in range(2))
-    assert not first.equals(second)
     assert report(Y, P, groups=SITES).equals(report(Y, P, groups=SITES))
     np.testing.assert_equal(np.random.get_state(), before)  # noqa: NPY002
 
@@ -135,7 +146,7 @@ def test_awkward_sites_give_what_can_be_known():
     p = np.select([groups == "constant", groups == "saturated"], [0.4, expit(2000 * P - 1010)], P)
     with pytest.warns(EnvironmentWarning) as caught:
         table = report(y, p, groups=groups)
-    assert "'one class', 'one row' has fewer" in str(caught[0].message)
+    assert "'one class', 'one row' has fewer" in str(caught.pop(EnvironmentWarning).message)
     assert table["slope"].dropna().index.tolist() == ["saturated"]
     assert table["auc"].isna().sum() == table["intercept"].isna().sum() == 2
     assert np.isfinite(table[["brier", "log_loss", "ece", "calibration_pvalue"]]).all(axis=None)
