@@ -143,7 +143,7 @@ def test_awkward_sites_give_what_can_be_known():
         np.r_[4, np.arange(599) % 4]
     ]
     y = np.select([groups == "one class", groups == "separated"], [True, P > 0.5], Y)
-    p = np.select([groups == "constant", groups == "saturated"], [0.4, expit(2000 * P - 1010)], P)
+    p = np.select([groups == "constant", groups == "saturated"], [0.4, expit(60 * P - 30)], P)
     with pytest.warns(EnvironmentWarning) as caught:
         table = report(y, p, groups=groups)
     assert "'one class', 'one row' has fewer" in str(caught.pop(EnvironmentWarning).message)
