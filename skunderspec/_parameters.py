@@ -78,8 +78,8 @@ def check_parameter(name: str, value: Any, rule: Rule) -> None:
 def fit_method(fit: Fit) -> Fit:
     """Check every parameter against the class's ``_rules``, then fit all or nothing.
 
-    A fit starts with no fitted attributes. If it fails or is interrupted, the estimator gets
-    back the state it had before: unfitted, or its previous complete fit.
+    A fit starts with no fitted attributes, unless ``warm_start`` is set. If it fails or is
+    interrupted, the estimator gets back the state it had before: unfitted, or its previous fit.
     """
 
     @wraps(fit)
@@ -92,7 +92,7 @@ def fit_method(fit: Fit) -> Fit:
         state = vars(estimator)
         before = state.copy()
         try:
-            for name in before:
+            for name in () if state.get("warm_start") else before:
                 if name.endswith("_") and not name.startswith("__"):
                     del state[name]
             return fit(estimator, *args, **kwargs)

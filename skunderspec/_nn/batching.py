@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from scipy import sparse
 from torch import Tensor
 
 from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows, row_size
+from skunderspec._nn.module_inputs import Input, ModuleInputs, map_input
 from skunderspec._nn.scaling import Scaling
 
 Batch = dict[str, Any]  # "x", and one tensor for each of the rows' columns
@@ -25,6 +26,9 @@ class SparseInputs:
     matrix: Tensor
     transposed: Tensor
     offset: Tensor
+
+    def __len__(self) -> int:
+        return len(self.matrix)
 
     def __matmul__(self, weight: Tensor) -> Tensor:
         return _SparseProduct.apply(self.matrix, self.transposed, weight) - self.offset @ weight
@@ -47,8 +51,8 @@ class _SparseProduct(torch.autograd.Function):
 class Rows:
     """Some rows of X, with per-row ``columns`` such as the label, weight and environment.
 
-    Rows that fit are scaled once and stay on the device. Large or sparse ones are read from X
-    a batch at a time, so a memory-mapped array is never copied.
+    Rows that fit are scaled once and stay on the device. Others are read from X a batch at a
+    time, so a memory-mapped array is never copied and a Dataset never loaded.
     """
 
     X: Matrix
@@ -64,22 +68,27 @@ class Rows:
 
     @cached_property
     def row_shape(self) -> tuple[int, ...]:
-        """The shape of one row as a network sees it."""
-        return tuple(self._read(self.index[:1]).shape[1:])
+        """The shape of one row as a network sees it. Arrays by name count as one flat row."""
+        first = self._read(self.index[:1])
+        return tuple(first.shape[1:] if isinstance(first, Tensor) else self.X.shape[1:])
 
     def take(self, positions: Tensor) -> Batch:
         """The batch at these positions among the rows in use."""
         positions = positions.to(self._home, non_blocking=True)
-        batch = {name: stored.index_select(0, positions) for name, stored in self._stored.items()}
+        batch: Batch = {
+            name: kept.index_select(0, positions) for name, kept in self._stored.items()
+        }
         if not self._is_resident:
             batch["x"] = self._read(self.index[positions.numpy()])
-        return {name: value.to(self.device, non_blocking=True) for name, value in batch.items()}
+        return {name: map_input(self._place, value) for name, value in batch.items()}
 
     def whole(self) -> Batch:
         """Every row at once. Scaled sparse X gives `SparseInputs`, which only `MLP` takes."""
         batch: Batch = {name: stored.to(self.device) for name, stored in self._stored.items()}
         if sparse.issparse(self.X) and self.scaling is not None:
             batch["x"] = self._sparse_inputs(self.scaling)
+        elif isinstance(self.X, ModuleInputs):
+            batch["x"] = map_input(self._place, self._read(self.index))
         elif not self._is_resident:
             batch["x"] = self._read_all(self.device)
         return batch
@@ -133,7 +142,8 @@ class Rows:
         on_gpu = self.device.type == "cuda"
         room = torch.cuda.mem_get_info(self.device)[0] // 2 if on_gpu else RESIDENT_BYTES
         needed = len(self) * row_size(self.X) * self.dtype.itemsize
-        return needed <= room and not (self.single_pass or sparse.issparse(self.X))
+        is_streamed = sparse.issparse(self.X) or isinstance(self.X, ModuleInputs)
+        return needed <= room and not (self.single_pass or is_streamed)
 
     @cached_property
     def _home(self) -> torch.device:
@@ -153,7 +163,12 @@ class Rows:
             stored["x"] = self._read_all(self._home)
         return stored
 
-    def _read(self, rows: np.ndarray) -> Tensor:
+    def _place(self, values: Tensor) -> Tensor:
+        return values.to(self.device, non_blocking=True)
+
+    def _read(self, rows: np.ndarray) -> Input:
+        if isinstance(self.X, ModuleInputs):
+            return self.X.read(rows, self.dtype)
         block = read_rows(self.X, rows)
         if self.scaling is not None:
             block = self.scaling.apply(block)
@@ -162,7 +177,7 @@ class Rows:
     def _read_all(self, device: torch.device) -> Tensor:
         inputs = torch.empty(len(self), *self.row_shape, dtype=self.dtype, device=device)
         for part in chunk_slices(len(self), row_size(self.X)):
-            inputs[part] = self._read(self.index[part])
+            inputs[part] = cast(Tensor, self._read(self.index[part]))
         return inputs
 
     def _sparse_inputs(self, scaling: Scaling) -> SparseInputs:

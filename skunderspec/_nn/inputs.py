@@ -10,8 +10,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
 from skunderspec._columns import check_number_columns
+from skunderspec._tensors import from_tensor
 
-Matrix = Any  # a NumPy array, perhaps memory-mapped, or a CSR matrix
+Matrix = Any  # a NumPy array, perhaps memory-mapped, a CSR matrix, or for a module ModuleInputs
 CHUNK_CELLS = 2**21
 
 
@@ -21,7 +22,7 @@ def check_inputs(
     """Return X as finite numbers in its own dtype, and record or check its shape and names."""
     X = validate_data(
         estimator,
-        check_number_columns(X),
+        check_number_columns(from_tensor(X)),
         reset=reset,
         accept_sparse="csr",
         allow_nd=any_shape,

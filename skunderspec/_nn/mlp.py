@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from skunderspec._nn.inputs import Matrix, chunk_slices
 from skunderspec._nn.scaling import Scaling
+from skunderspec._tensors import from_tensor
 
 NEGATIVE_SLOPE = 0.01
 
@@ -26,7 +27,7 @@ def initial_weights(
 
 
 def to_numpy(tensor: Tensor) -> np.ndarray:
-    return tensor.detach().cpu().numpy().astype(np.float64, order="C")
+    return np.array(from_tensor(tensor), np.float64, order="C")
 
 
 class MLP(nn.Module):
@@ -72,6 +73,19 @@ class MLP(nn.Module):
         if scaling is not None:
             coefs[0], intercepts[0] = scaling.absorb(coefs[0], intercepts[0])
         return coefs, intercepts
+
+
+def mlp_state(
+    coefs: Sequence[np.ndarray], intercepts: Sequence[np.ndarray], scaling: Scaling
+) -> dict[str, Tensor]:
+    """The reverse of `MLP.export`: weights to load into a network that takes scaled rows."""
+    gain = scaling.gain[:, None]
+    first = np.divide(coefs[0], gain, out=np.zeros(coefs[0].shape), where=gain > 0)
+    layers = {
+        "weights": [first, *coefs[1:]],
+        "biases": [intercepts[0] + scaling.mean @ coefs[0], *intercepts[1:]],
+    }
+    return {f"{kind}.{i}": torch.tensor(a) for kind in layers for i, a in enumerate(layers[kind])}
 
 
 def mlp_outputs(

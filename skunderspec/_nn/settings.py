@@ -1,10 +1,17 @@
-"""What the parameters that every network shares accept."""
+"""The parameters that every network shares: what they accept, and their values for one fit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
+import torch
+from torch import nn
 
 from skunderspec._nn.runtime import DEVICE
-from skunderspec._nn.user_modules import MODULE
-from skunderspec._parameters import AUTO, BOOLEAN, RANDOM_STATE, Rule, integer, number
+from skunderspec._nn.user_modules import MODULE, copy_module
+from skunderspec._parameters import AUTO, BOOLEAN, NONE, RANDOM_STATE, Rule, integer, number
 
 _WIDTH = integer(1, 2**16)
 LAYER_SIZES = Rule(
@@ -14,11 +21,27 @@ LAYER_SIZES = Rule(
         and all(map(_WIDTH.accepts, value))
     ),
 )
+_DTYPE = Rule(
+    "a torch dtype or its name, such as 'int64'",
+    lambda value: isinstance(getattr(torch, str(value).removeprefix("torch."), None), torch.dtype),
+)
+_CALLBACKS = Rule(
+    "a list of skorch callbacks, or of (name, callback) pairs",
+    lambda value: (
+        isinstance(value, list | tuple)
+        and all(hasattr(callback, "on_epoch_end") for callback in unnamed(value))
+    ),
+)
 
 # An estimator overrides an entry where it accepts more, such as "auto".
 NETWORK_RULES = {
     "hidden_layer_sizes": LAYER_SIZES,
     "module": MODULE,
+    "input_dtype": AUTO | _DTYPE,
+    "mixed_precision": BOOLEAN,
+    "optimizer": NONE | Rule("a torch optimiser's class, such as torch.optim.SGD", callable),
+    "callbacks": NONE | _CALLBACKS,
+    "warm_start": BOOLEAN,
     "alpha": number(0),
     "learning_rate_init": number(0, strict=True),
     "batch_size": AUTO | integer(1),
@@ -31,3 +54,62 @@ NETWORK_RULES = {
     "random_state": RANDOM_STATE,
     "verbose": BOOLEAN | integer(0),
 }
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to train. Each field is the estimator's parameter of that name, "auto" included."""
+
+    hidden_layer_sizes: Sequence[int] = ()
+    module: Callable[[], nn.Module] | None = None  # gives a new copy at each call
+    mixed_precision: bool = False
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None
+    callbacks: Sequence[Any] | None = None
+    alpha: Any = 0.0
+    solver: str = "adam"
+    batch_size: Any = "auto"
+    chunk_size: Any = "auto"
+    learning_rate_init: Any = "auto"
+    max_iter: Any = "auto"
+    early_stopping: bool = False
+    validation_fraction: float = 0.1
+    n_iter_no_change: int = 10
+    tol: float = 1e-4
+    verbose: bool = False
+    nested: Mapping[str, Any] = field(default_factory=dict)  # such as "optimizer__momentum"
+
+    @classmethod
+    def of(cls, estimator: Any) -> Self:
+        state, nested = vars(estimator), getattr(estimator, "_nested_params", {})
+        given = {entry.name: state[entry.name] for entry in fields(cls) if entry.name in state}
+        arguments = with_prefix(nested, "module__")
+        if given.get("module") is not None:
+            given["module"] = partial(copy_module, given["module"], **arguments)
+        elif arguments:
+            raise ValueError(f"module__{min(arguments)} is set, but module is None. Pass a module.")
+        return cls(**given, nested=nested)
+
+    @property
+    def has_own_optimizer(self) -> bool:
+        return self.optimizer is not None or bool(with_prefix(self.nested, "optimizer__"))
+
+    @property
+    def needs_validation(self) -> bool:
+        """Whether early stopping or a callback looks at held-out rows."""
+        return self.early_stopping or any(
+            str(getattr(callback, "monitor", "")).startswith("valid")
+            or getattr(callback, "on_train", None) is False
+            for callback in unnamed(self.callbacks)
+        )
+
+
+def unnamed(callbacks: Sequence[Any] | None) -> list[Any]:
+    return [item[-1] if isinstance(item, tuple) and item else item for item in callbacks or ()]
+
+
+def with_prefix(params: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {k.removeprefix(prefix): value for k, value in params.items() if k.startswith(prefix)}
+
+
+def resolve(value: Any, default: Any) -> Any:
+    return default if isinstance(value, str) and value == "auto" else value

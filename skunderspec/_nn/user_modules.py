@@ -1,7 +1,9 @@
-"""Training and applying a torch module that the user supplies."""
+"""Copying and calling a torch module that the user supplies."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,63 +12,145 @@ from torch import Tensor, nn
 from skunderspec._nn.batching import Rows
 from skunderspec._nn.inputs import Matrix
 from skunderspec._nn.mlp import to_numpy
+from skunderspec._nn.module_inputs import Input, map_input, tensors_of
 from skunderspec._nn.runtime import prediction_device
 from skunderspec._parameters import NONE, Rule
 
 MODULE = NONE | Rule("a torch.nn.Module, or a class or function that returns one", callable)
 # A module's activations are unknown and may be far larger than its input: at most 512 rows.
 ACTIVATION_CELLS = 4096
+_HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
-def copy_module(module: nn.Module | Callable[[], nn.Module]) -> nn.Module:
+def copy_module(module: nn.Module | Callable[..., nn.Module], **arguments: Any) -> nn.Module:
     """A module of our own to train. Call this inside `borrowed_global_generator`."""
-    built = module if isinstance(module, nn.Module) else module()
-    if not isinstance(built, nn.Module):
-        raise ValueError(f"module() must return a torch.nn.Module; got {type(built).__name__}.")
+    built = _build(module, arguments)
     if isinstance(built, torch.jit.ScriptModule):
         raise ValueError("module is a TorchScript module. Pass the one that it was compiled from.")
     if not any(parameter.requires_grad for parameter in built.parameters()):
         raise ValueError("module has no trainable parameters. Unfreeze a layer or add a head.")
-    return copy.deepcopy(built)
+    try:
+        own = deep_copy(built)  # a function, too, may hand out layers that the user still holds
+    except (TypeError, RuntimeError, copy.Error) as error:
+        own = _build(module, arguments)
+        if set(own.parameters()) & set(built.parameters()):
+            raise ValueError(
+                f"module cannot be copied ({error}), and it is never trained in place. Pass a "
+                "function that builds a new one at each call."
+            ) from error
+    # Small steps would vanish in half precision.
+    return own.float() if any(p.dtype in _HALF_TYPES for p in own.parameters()) else own
+
+
+def _build(module: Any, arguments: dict[str, Any]) -> nn.Module:
+    if isinstance(module, nn.Module) and not arguments:
+        return module
+    try:
+        built = (type(module) if isinstance(module, nn.Module) else module)(**arguments)
+    except TypeError as error:
+        raise ValueError(
+            f"module cannot be built from the arguments {sorted(arguments)}: {error}. Give each "
+            "of its arguments with set_params(module__name=value)."
+        ) from error
+    if not isinstance(built, nn.Module):
+        raise ValueError(f"module() must return a torch.nn.Module; got {type(built).__name__}.")
+    return built
+
+
+def deep_copy(module: nn.Module) -> Any:
+    """Torch refuses to copy a computed tensor, such as the one that ``weight_norm`` keeps."""
+    computed = {
+        id(value): value.detach().clone()
+        for part in module.modules()
+        for value in vars(part).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    return copy.deepcopy(module, computed)
+
+
+def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
+    try:
+        network.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(
+            "warm_start=True continues from the last fit, but the network's layers have changed "
+            "since. Undo the change, or set warm_start=False."
+        ) from error
 
 
 def module_dtype(module: nn.Module) -> torch.dtype:
-    return next(module.parameters()).dtype
+    return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
 
 
-def call_module(module: nn.Module, x: Tensor, n_outputs: int, *, binary: bool = False) -> Tensor:
-    """The outputs as (n_rows, n_outputs). Two logits of a ``binary`` task become one."""
+def set_training(module: nn.Module, training: bool) -> None:
+    """Frozen parts stay in evaluation, or dropout and batch statistics would change them."""
+    module.train(training)
+    for part in _frozen_parts(module) if training else ():
+        part.eval()
+
+
+def _frozen_parts(module: nn.Module) -> list[nn.Module]:
+    """The largest submodules that have parameters, and train none of them."""
+    trains = [parameter.requires_grad for parameter in module.parameters()]
+    if trains and not any(trains):
+        return [module]
+    return [part for child in module.children() for part in _frozen_parts(child)]
+
+
+def run_module(module: Callable[..., Any], x: Input, *, mixed_precision: bool = False) -> Tensor:
+    """The module's scores, in at least single precision, however it wraps them."""
+    x = map_input(Tensor.clone, x)  # a first layer may work in place
+    device = tensors_of(x)[0].device.type
     try:
-        outputs = module(x)
+        with torch.autocast(device, torch.bfloat16) if mixed_precision else nullcontext():
+            outputs = module(**x) if isinstance(x, dict) else module(x)
     except torch.OutOfMemoryError:
         raise
-    except RuntimeError as error:
+    except (RuntimeError, TypeError, IndexError) as error:
+        described = map_input(lambda part: f"shape {tuple(part.shape)} and type {part.dtype}", x)
         raise ValueError(
-            f"module failed on a batch of shape {tuple(x.shape)} and type {x.dtype}: {error}. "
-            "It receives the rows of X in their own shape, as floats. Reshape X or change its "
-            "first layer; for an Embedding, call x.long() in forward."
+            f"module failed on a batch of {described}: {error}. It receives the rows of X in "
+            "their own shape, and a mapping as keyword arguments. Reshape X, change the module's "
+            "first layer, or choose the type with input_dtype, such as 'int64' for token ids."
         ) from error
-    if not isinstance(outputs, Tensor):
-        raise ValueError(f"module must return one tensor; got {type(outputs).__name__}.")
-    if binary and outputs.shape == (len(x), 2):
-        return outputs[:, 1:] - outputs[:, :1]
-    if outputs.numel() != len(x) * n_outputs:
+    scores = _scores_in(outputs)
+    return scores.float() if scores.dtype in _HALF_TYPES else scores
+
+
+def _scores_in(outputs: Any) -> Tensor:
+    if isinstance(outputs, Mapping):
+        scores = outputs.get("logits")
+    elif hasattr(outputs, "logits"):
+        scores = outputs.logits
+    else:
+        scores = outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
+    if not isinstance(scores, Tensor):
+        keys = f" with the keys {list(outputs)}" if isinstance(outputs, Mapping) else ""
         raise ValueError(
-            f"module returned shape {tuple(outputs.shape)} for {len(x)} rows. Give its last layer "
+            "module must return one tensor, a tuple that starts with one, or a mapping with "
+            f"'logits'; got {type(outputs).__name__}{keys}."
+        )
+    return scores
+
+
+def call_module(
+    module: nn.Module,
+    x: Input,
+    n_outputs: int,
+    *,
+    binary: bool = False,
+    mixed_precision: bool = False,
+) -> Tensor:
+    """The outputs as (n_rows, n_outputs). Two logits of a ``binary`` task become one."""
+    outputs, n_rows = run_module(module, x, mixed_precision=mixed_precision), len(tensors_of(x)[0])
+    if binary and outputs.shape == (n_rows, 2):
+        return outputs[:, 1:] - outputs[:, :1]
+    if outputs.numel() != n_rows * n_outputs:
+        raise ValueError(
+            f"module returned shape {tuple(outputs.shape)} for {n_rows} rows. Give its last layer "
             f"{'1 or 2' if binary else n_outputs} outputs, with no softmax or sigmoid."
         )
-    return outputs.reshape(len(x), n_outputs)
-
-
-def ready_to_predict(
-    module: nn.Module, X: Matrix, device: str | torch.device
-) -> tuple[nn.Module, Rows]:
-    """A stored module and the rows of X on the same device. The stored one stays on the CPU."""
-    target = prediction_device(device)
-    placed = module if target.type == "cpu" else copy.deepcopy(module).to(target)
-    return placed, Rows(
-        X, np.arange(X.shape[0]), device=target, dtype=module_dtype(module), single_pass=True
-    )
+    return outputs.reshape(n_rows, n_outputs)
 
 
 def module_outputs(
@@ -76,13 +160,17 @@ def module_outputs(
     *,
     binary: bool = False,
     device: str | torch.device = "cpu",
+    cells_per_row: int = ACTIVATION_CELLS,
 ) -> np.ndarray:
-    """Apply a trained module in chunks: (n_samples, n_outputs), float64."""
-    module, rows = ready_to_predict(module, X, device)
+    """Apply a trained module in chunks: (n_samples, n_outputs), float64. It stays on the CPU."""
+    target = prediction_device(device)
+    placed = module if target.type == "cpu" else deep_copy(module).to(target)
+    index = np.arange(X.shape[0])
+    rows = Rows(X, index, device=target, dtype=module_dtype(module), single_pass=True)
     with torch.no_grad():
         return np.concatenate(
             [
-                to_numpy(call_module(module, batch["x"], n_outputs, binary=binary))
-                for batch in rows.chunks(ACTIVATION_CELLS)
+                to_numpy(call_module(placed, batch["x"], n_outputs, binary=binary))
+                for batch in rows.chunks(cells_per_row)
             ]
         )

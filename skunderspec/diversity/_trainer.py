@@ -14,7 +14,9 @@ from skunderspec._nn.batching import Batch, Rows
 from skunderspec._nn.inputs import CHUNK_CELLS, Matrix
 from skunderspec._nn.runtime import borrowed_global_generator, make_generator, training_device
 from skunderspec._nn.scaling import Scaling, fit_scaling
-from skunderspec._nn.training import EarlyStopping, History, Objective, train
+from skunderspec._nn.settings import Settings
+from skunderspec._nn.training import History, Objective
+from skunderspec._nn.training import Trainer as Core
 from skunderspec._nn.user_modules import copy_module, module_dtype
 from skunderspec.diversity._members import Members
 from skunderspec.diversity._networks import ModuleStack, Networks, StackedMLP
@@ -125,28 +127,23 @@ class Trainer:
 
     def run(self, networks: Networks, objective: Objective, stage: str, share: float = 1) -> None:
         """Train for a ``share`` of the usual number of steps."""
-        settings, stopping = self.settings, None
+        settings, held_out = self.settings, None
         if self.validation is not None:
             held_out = partial(self.validation.chunks, CHUNK_CELLS // self.batch_size)
-            stopping = EarlyStopping(held_out, settings.n_iter_no_change, settings.tol)
         batches = self.rows.shuffled(self.batch_size, self.generator)
         if isinstance(self.rows.scaling, Unmixing):
             batches = map(self._with_noise, batches)
-        records = train(
+        Core(Settings.of(settings), self.generator, self.rows.device, history=self.history).run(
             networks,
             objective,
             batches,
-            max_steps=max(1, int(share * self.max_steps)),
-            device=self.rows.device,
+            steps=max(1, int(share * self.max_steps)),
             learning_rate=self.learning_rate,
-            anneal=True,
             # The loss is a mean over members, so each one's share of the decay shrinks with it.
             weight_decay=settings.alpha / len(networks),
-            early_stopping=stopping,
+            validation=held_out,
             stage=stage,
-            verbose=bool(settings.verbose),
         )
-        self.history.extend(records)
 
     def _with_noise(self, batch: Batch) -> Batch:
         noise = torch.randn(batch["x"].shape, generator=self.generator)

@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
-from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import softmax
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
+from torch import Tensor
 
+from skunderspec._nn import probing
 from skunderspec._nn.batching import Rows
-from skunderspec._nn.inputs import Matrix, check_inputs
-from skunderspec._nn.mlp import MLP, mlp_outputs
-from skunderspec._nn.runtime import borrowed_global_generator, make_generator, training_device
-from skunderspec._nn.scaling import fit_scaling
-from skunderspec._nn.settings import NETWORK_RULES
-from skunderspec._nn.user_modules import module_outputs
+from skunderspec._nn.estimator import ModuleEstimator, check_fitted_inputs, unpack_validation_data
+from skunderspec._nn.inputs import CHUNK_CELLS, Matrix
+from skunderspec._nn.mlp import MLP, mlp_outputs, mlp_state
+from skunderspec._nn.runtime import training_device
+from skunderspec._nn.scaling import Scaling, fit_scaling
+from skunderspec._nn.settings import NETWORK_RULES, Settings
+from skunderspec._nn.training import Trainer
+from skunderspec._nn.user_modules import ACTIVATION_CELLS, module_outputs
 from skunderspec._parameters import AUTO, fit_method, integer, number, one_of
-from skunderspec._saving import Saved
-from skunderspec._validation import check_groups, check_labels, check_sample_weight, find_classes
+from skunderspec._validation import (
+    check_groups,
+    check_labels,
+    check_sample_weight,
+    encode_groups,
+    encode_labels,
+    find_classes,
+)
+from skunderspec.invariance._learner import Learner, Problem
+from skunderspec.invariance._plan import Plan
 from skunderspec.invariance._tasks import Classification, Task
-from skunderspec.invariance._trainer import Trainer
 from skunderspec.invariance._warnings import (
     warn_if_collapsed,
     warn_of_one_sided,
@@ -36,70 +47,102 @@ ENVIRONMENT_NETWORK_RULES = {
     "penalty_weight": AUTO | number(0),
     "solver": one_of("auto", "lbfgs", "adam"),
     "warm_up": integer(0),
+    "chunk_size": AUTO | integer(1),
 }
 
 
-class EnvironmentNetwork(Saved, BaseEstimator):
-    """A subclass supplies ``_train``, which runs its method's stages on a `Trainer`."""
+class EnvironmentNetwork(ModuleEstimator):
+    """A subclass supplies ``_train``, which runs its method's stages on a `Learner`."""
 
-    __metadata_request__fit: ClassVar = {"groups": True}
+    __metadata_request__fit: ClassVar = {"groups": True, "validation_data": True}
 
-    module: Any
     penalty_weight: float | str
     penalty_weight_: float
     device: Any
-    random_state: Any
+    # What a warm start keeps beside the weights.
+    _plan: Plan | None = None
+    _scaling: Scaling | None = None
 
-    def _train(self, trainer: Trainer, task: Task) -> None:
+    def _train(self, learner: Learner, task: Task) -> None:
+        raise NotImplementedError
+
+    def _encode_target(self, y: ArrayLike, n_rows: int, name: str) -> np.ndarray:
+        """More labels or targets, in the form of the training ones."""
         raise NotImplementedError
 
     def _allows_lbfgs(self) -> bool:
         return True
 
-    def _check_inputs(self, X: Any, *, reset: bool) -> Matrix:
-        has_module = self.module is not None if reset else hasattr(self, "module_")
-        return check_inputs(self, X, reset=reset, any_shape=has_module, min_rows=2 if reset else 1)
-
     def _environment_rows(
         self, X: Matrix, y: np.ndarray, weights: np.ndarray, groups: ArrayLike | None
     ) -> Rows:
         self.environments_, codes = check_groups(groups, weights)
-        rows = Rows(
-            X,
-            np.flatnonzero(weights),
-            {"y": y, "weight": weights, "environment": codes},
-            fit_scaling(X, weights) if self.module is None else None,
-            training_device(self.device),
-        )
+        if self.module is not None:
+            self._scaling = None
+        elif not self._is_warm or self._scaling is None:
+            self._scaling = fit_scaling(X, weights)
+        columns = {"y": y, "weight": weights, "environment": codes}
+        device = training_device(self.device)
+        rows = Rows(X, np.flatnonzero(weights), columns, self._scaling, device)
         if groups is not None and self.penalty_weight != 0:
             warn_of_weak_environments(rows, self.environments_)
         return rows
 
-    def _fit_network(self, rows: Rows, task: Task, n_outputs: int, *, binary: bool = False) -> None:
-        generator = make_generator(self.random_state)
-        built_in = self.module is None
-        with nullcontext() if built_in else borrowed_global_generator(generator, rows.device):
-            trainer = Trainer(
-                self,
-                rows,
-                generator,
-                n_outputs=n_outputs,
-                binary=binary,
-                allow_lbfgs=self._allows_lbfgs(),
+    def _validation_rows(self, like: Rows, validation_data: Any) -> Rows:
+        X, y, groups = unpack_validation_data(validation_data)
+        X = check_fitted_inputs(self, X, has_module=self.module is not None, name="validation_data")
+        n_rows = X.shape[0]
+        codes = np.zeros(n_rows, dtype=np.intp)
+        if groups is not None:
+            codes = encode_groups(groups, n_rows, "groups of validation_data").codes
+        y = self._encode_target(y, n_rows, "y of validation_data")
+        columns = {"y": y, "weight": np.ones(n_rows), "environment": codes}
+        return replace(like, X=X, index=np.arange(n_rows), columns=columns)
+
+    def _fit_network(self, problem: Problem, task: Task, validation_data: Any) -> None:
+        rows, is_warm = problem.rows, self._is_warm
+        problem = replace(problem, allow_lbfgs=self._allows_lbfgs())
+        if validation_data is not None:
+            problem = replace(problem, validation=self._validation_rows(rows, validation_data))
+        n_classes = len(getattr(self, "classes_", ()))
+        trainer = Trainer(Settings.of(self), self._make_generator(), rows.device, n_classes)
+        with trainer.isolated():
+            learner = Learner(
+                trainer,
+                problem,
+                penalised=self.penalty_weight != 0,
+                weights=self._earlier_weights() if is_warm else None,
+                earlier=self._plan if is_warm else None,
             )
-            self._train(trainer, task)
-            warn_if_collapsed(trainer.measure(task.gain)["gain"], self.penalty_weight_)
-        self.solver_, self.history_, self.n_iter_ = trainer.solver, trainer.history, trainer.n_steps
-        if isinstance(trainer.network, MLP):
-            self.coefs_, self.intercepts_ = trainer.network.export(rows.scaling)
+            if n_classes and not learner.is_built_in:
+                probing.warn_if_squashed(learner.network, probing.first_rows(learner.network, rows))
+            self._train(learner, task)
+            warn_if_collapsed(learner.measure(task.gain)["gain"], self.penalty_weight_)
+        self._plan, self.solver_ = learner.plan, learner.plan.solver
+        self._record(trainer)
+        if isinstance(learner.network, MLP):
+            self.coefs_, self.intercepts_ = learner.network.export(rows.scaling)
         else:
-            self.module_ = trainer.network.cpu()
+            self.module_ = learner.network.cpu()
+
+    def _earlier_weights(self) -> dict[str, Tensor]:
+        """A change between a module and a built-in network gives none, which loading refuses."""
+        if self._scaling is None:
+            return self.module_.state_dict() if hasattr(self, "module_") else {}
+        return mlp_state(*self._earlier_layers(), self._scaling) if hasattr(self, "coefs_") else {}
+
+    def _earlier_layers(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        return self.coefs_, self.intercepts_
 
     def _outputs(self, X: Any, n_outputs: int, *, binary: bool = False) -> np.ndarray:
-        X = self._check_inputs(X, reset=False)
-        if hasattr(self, "module_"):
-            return module_outputs(self.module_, X, n_outputs, binary=binary, device=self.device)
-        return mlp_outputs(self.coefs_, self.intercepts_, X)
+        X = check_fitted_inputs(self, X, has_module=hasattr(self, "module_"))
+        if not hasattr(self, "module_"):
+            return mlp_outputs(self.coefs_, self.intercepts_, X)
+        cells = ACTIVATION_CELLS
+        if self._plan is not None and self._plan.chunk_size:
+            cells = max(cells, CHUNK_CELLS // self._plan.chunk_size)
+        options = {"binary": binary, "device": self.device, "cells_per_row": cells}
+        return module_outputs(self.module_, X, n_outputs, **options)
 
     def _linear_layer(self) -> tuple[np.ndarray, np.ndarray]:
         check_is_fitted(self)
@@ -127,34 +170,45 @@ class EnvironmentClassifier(ClassifierMixin, EnvironmentNetwork):
         sample_weight: ArrayLike | None = None,
         *,
         groups: ArrayLike | None = None,
+        validation_data: tuple[Any, ...] | None = None,
     ) -> Self:
         """Train on rows from several environments.
 
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            Training rows. With ``module``, each row may have any shape.
+            Training rows. With ``module``, each row may have any shape, and X may be a mapping of
+            arrays or a torch Dataset.
         y : array-like of shape (n_samples,)
             Class labels.
         sample_weight : array-like of shape (n_samples,), default=None
             How many times each row counts.
         groups : array-like of shape (n_samples,), default=None
             Each row's environment. Without it, all rows are one environment, with a warning.
+        validation_data : tuple, default=None
+            ``(X, y)`` or ``(X, y, groups)``, rows of your own for early stopping and callbacks.
 
         Returns
         -------
         self : object
             The fitted estimator.
         """
-        X = self._check_inputs(X, reset=True)
+        X = self._check_training_inputs(X)
         labels = check_labels(y, X.shape[0])
         weights = check_sample_weight(sample_weight, X.shape[0])
-        self.classes_, codes = find_classes(labels, weights)
+        if self._is_warm:
+            codes = self._encode_target(labels, len(labels), "y")
+        else:
+            self.classes_, codes = find_classes(labels, weights)
         rows = self._environment_rows(X, codes, weights, groups)
         if self.penalty_weight != 0:
             warn_of_one_sided(rows, self.environments_)
-        self._fit_network(rows, Classification(), self._n_logits(), binary=len(self.classes_) == 2)
+        problem = Problem(rows, self._n_logits(), binary=len(self.classes_) == 2)
+        self._fit_network(problem, Classification(), validation_data)
         return self
+
+    def _encode_target(self, y: ArrayLike, n_rows: int, name: str) -> np.ndarray:
+        return encode_labels(y, self.classes_, n_rows, name)
 
     def decision_function(self, X: ArrayLike) -> np.ndarray:
         """Compute the logits.

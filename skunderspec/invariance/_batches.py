@@ -17,6 +17,7 @@ from skunderspec.losses._penalties import partition_rows
 ROWS_PER_ENVIRONMENT = 4096
 _FULL_BATCH_CELLS = 2**25
 _MINIBATCH_CELLS = 2**23
+_VALIDATION_ACTIVATIONS = 256
 # Beyond a few columns rows seldom repeat, and looking would cost more than it saves.
 _MERGE_FEATURES = 16
 _MERGE_ROWS = 2**21
@@ -52,6 +53,20 @@ def minibatch_size(rows: Rows, activations_per_row: int) -> int:
 def environment_counts(rows: Rows) -> np.ndarray:
     n_environments = rows.columns["environment"].max() + 1
     return np.bincount(rows.columns["environment"][rows.index], minlength=n_environments)
+
+
+def counted_rows(rows: Rows) -> np.ndarray:
+    """How many rows each row in use stands for: its weight, rescaled if the mean is below 1."""
+    weights = rows.columns["weight"][rows.index]
+    return weights / min(1.0, weights.mean())
+
+
+def validation_batch(rows: Rows, generator: torch.Generator) -> Batch:
+    """The held-out rows, or a fixed sample of them if they would fill the memory."""
+    fits = fits_in_one_batch(rows, _VALIDATION_ACTIVATIONS)
+    size = None if fits else _FULL_BATCH_CELLS // (row_size(rows.X) + _VALIDATION_ACTIVATIONS)
+    batches = EnvironmentBatches(rows, counted_rows(rows).sum(), size, generator)
+    return {**next(batches), "held_out": True}
 
 
 class EnvironmentBatches:

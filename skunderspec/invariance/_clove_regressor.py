@@ -12,12 +12,13 @@ from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._parameters import fit_method
+from skunderspec._tensors import from_tensor
 from skunderspec._validation import check_sample_weight
 from skunderspec.invariance._base import EnvironmentNetwork
-from skunderspec.invariance._clove_training import CLOVE_RULES, train_clove
+from skunderspec.invariance._clove_training import CLOVE_RULES, run_clove
 from skunderspec.invariance._last_layer import rescale_layer
+from skunderspec.invariance._learner import Learner, Problem
 from skunderspec.invariance._tasks import Regression, Task
-from skunderspec.invariance._trainer import Trainer
 
 
 class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
@@ -58,16 +59,20 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
         L2 penalty on the weights, ``alpha / (2 * n_samples)`` times their squared norm. "auto" is
         a tenth of the total variance of the internally scaled inputs, and 0 for a ``module``.
     solver : {"auto", "lbfgs", "adam"}, default="auto"
-        "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, and Adam
-        otherwise. L-BFGS does not suit a module with dropout.
+        "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, unless there
+        is an ``optimizer`` or a callback. Otherwise it is "adam", which stands for ``optimizer``
+        too. L-BFGS does not suit a module with dropout.
     batch_size : int or "auto", default="auto"
         Rows in a step of Adam, drawn equally from the environments. "auto" is all rows if they
         fit a built-in network, and otherwise 4,096 from each environment as far as memory allows.
+        For a large ``module`` it falls to 32, or with a penalty to 32 from each environment.
     learning_rate_init : float or "auto", default="auto"
         Adam's step size, which falls to 0 over the second half of each stage. "auto" is 0.01,
-        and falls to 0.001 as the inputs of a ``module``'s widest layer go from 30 to 300.
+        and falls to 0.001 as the inputs of a ``module``'s widest layer go from 30 to 300. It
+        is at most 2,000 over the number of trainable weights, and at least 2e-5.
     max_iter : int or "auto", default="auto"
-        Optimiser steps in each stage. "auto" is 100 for L-BFGS and 500 for Adam.
+        Optimiser steps in each stage. "auto" is 100 for L-BFGS and 500 for Adam. A large
+        ``module`` gets one pass over the rows, in 100 to 2,000 steps.
     tol : float, default=1e-4
         L-BFGS stops when ten steps lower the loss by less than this fraction. With
         ``early_stopping``, also the smallest gain that counts.
@@ -83,6 +88,21 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
         Seed of the initial weights and the batches.
     verbose : bool, default=False
         Show a progress bar with the loss terms.
+    optimizer : torch optimiser class or None, default=None
+        Replaces Adam. Give its arguments with ``set_params(optimizer__momentum=0.9)``.
+    callbacks : list of skorch callbacks or None, default=None
+        They see each stage of the final fit, and an epoch is 25 steps. A scheduler replaces the
+        fall of the learning rate. See :doc:`/torch`.
+    warm_start : bool, default=False
+        Continue from the last fit's weights and its values of "auto", with a fresh optimiser.
+    input_dtype : str or torch.dtype, default="auto"
+        The type in which a ``module`` gets X, such as "int64". "auto" casts integers to floats,
+        except in a mapping or a Dataset, and for a module that starts with an embedding.
+    mixed_precision : bool, default=False
+        Train a ``module`` under bfloat16 autocast. The penalty stays in single precision.
+    chunk_size : int or "auto", default="auto"
+        Rows in one pass through a ``module``. A larger batch goes through in chunks, with the same
+        gradient. "auto" is what takes about 1 GB, and at least 32.
 
     Attributes
     ----------
@@ -144,6 +164,12 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
         device: Any = "cpu",
         random_state: Any = None,
         verbose: bool = False,
+        optimizer: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        warm_start: bool = False,
+        input_dtype: Any = "auto",
+        mixed_precision: bool = False,
+        chunk_size: int | str = "auto",
     ) -> None:
         self.hidden_layer_sizes = hidden_layer_sizes
         self.module = module
@@ -163,6 +189,12 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
+        self.optimizer = optimizer
+        self.callbacks = callbacks
+        self.warm_start = warm_start
+        self.input_dtype = input_dtype
+        self.mixed_precision = mixed_precision
+        self.chunk_size = chunk_size
 
     @fit_method
     def fit(
@@ -172,32 +204,37 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
         sample_weight: ArrayLike | None = None,
         *,
         groups: ArrayLike | None = None,
+        validation_data: tuple[Any, ...] | None = None,
     ) -> Self:
         """Train on rows from several environments.
 
         Parameters
         ----------
         X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            Training rows. With ``module``, each row may have any shape.
+            Training rows. With ``module``, each row may have any shape, and X may be a mapping of
+            arrays or a torch Dataset.
         y : array-like of shape (n_samples,)
             Targets.
         sample_weight : array-like of shape (n_samples,), default=None
             How many times each row counts.
         groups : array-like of shape (n_samples,), default=None
             Each row's environment. Without it, all rows are one environment, with a warning.
+        validation_data : tuple, default=None
+            ``(X, y)`` or ``(X, y, groups)``, rows of your own for early stopping and callbacks.
 
         Returns
         -------
         self : object
             The fitted estimator.
         """
-        X = self._check_inputs(X, reset=True)
+        X = self._check_training_inputs(X)
         weights = check_sample_weight(sample_weight, X.shape[0])
         target = self._standardise_target(y, weights)
         # A user's module predicts in the units of y, as it did if it was trained before.
         in_units_of_y = Regression(self._y_mean, self._y_scale or 1.0)
         task = Regression() if self.module is None else in_units_of_y
-        self._fit_network(self._environment_rows(X, target, weights, groups), task, n_outputs=1)
+        rows = self._environment_rows(X, target, weights, groups)
+        self._fit_network(Problem(rows, n_outputs=1), task, validation_data)
         if self.module is None:
             self.coefs_[-1] *= self._y_scale
             self.intercepts_[-1] = self.intercepts_[-1] * self._y_scale + self._y_mean
@@ -232,20 +269,32 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
     def _standardise_target(self, y: ArrayLike | None, weights: np.ndarray) -> np.ndarray:
         if y is None:
             raise ValueError("CLOvERegressor requires y to be passed, but the target y is None.")
-        values = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
-        values = column_or_1d(values, warn=True)
-        check_consistent_length(weights, values)
+        values = _check_target(y, len(weights), "y")
         self._y_mean = float(np.average(values, weights=weights))
         deviations = np.where(weights > 0, values - self._y_mean, 0.0)
         self._y_scale = float(np.sqrt(np.average(deviations**2, weights=weights)))
         return deviations / (self._y_scale or 1.0)
 
-    def _train(self, trainer: Trainer, task: Task) -> None:
+    def _encode_target(self, y: ArrayLike, n_rows: int, name: str) -> np.ndarray:
+        return (_check_target(y, n_rows, name) - self._y_mean) / (self._y_scale or 1.0)
+
+    def _earlier_layers(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        (*coefs, coef), (*intercepts, intercept) = self.coefs_, self.intercepts_
+        scale = self._y_scale or 1.0
+        return [*coefs, coef / scale], [*intercepts, (intercept - self._y_mean) / scale]
+
+    def _train(self, learner: Learner, task: Task) -> None:
         """A module trains on the standardised target too, where its last layer allows."""
-        if (found := trainer.output_layer()) is None:
-            self.penalty_weight_ = train_clove(trainer, task)
+        if (found := learner.output_layer()) is None:
+            self.penalty_weight_ = run_clove(self, learner, task)
             return
         layer, mean, scale = found[0], self._y_mean, self._y_scale or 1.0
         rescale_layer(layer, 1 / scale, -mean / scale)
-        self.penalty_weight_ = train_clove(trainer, Regression())
+        self.penalty_weight_ = run_clove(self, learner, Regression())
         rescale_layer(layer, scale, mean)
+
+
+def _check_target(y: ArrayLike, n_rows: int, name: str) -> np.ndarray:
+    values = check_array(from_tensor(y), ensure_2d=False, dtype=np.float64, input_name=name)
+    check_consistent_length(np.empty(n_rows), values)
+    return column_or_1d(values, warn=True)

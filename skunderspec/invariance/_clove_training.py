@@ -1,14 +1,16 @@
 """The stages by which CLOvE reaches a model that is calibrated in every environment."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Any
 
 from torch import Tensor
 
 from skunderspec._nn.batching import Batch
+from skunderspec._nn.settings import resolve
 from skunderspec._parameters import number, one_of
 from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES
+from skunderspec.invariance._learner import Learner
 from skunderspec.invariance._tasks import Task
-from skunderspec.invariance._trainer import Trainer, resolve
 
 CLOVE_RULES = {
     **ENVIRONMENT_NETWORK_RULES,
@@ -49,45 +51,68 @@ class _Objective:
         return penalty(self.task.standardised(outputs).T, batch["y"], batch["rows"])
 
 
-def train_clove(trainer: Trainer, task: Task) -> float:
+@dataclass(frozen=True)
+class CLOvE:
+    """The estimator's parameters that belong to the method."""
+
+    penalty_weight: float | str
+    kernel: str
+    shared_weight: float
+    warm_up: int
+
+
+def run_clove(estimator: Any, learner: Learner, task: Task) -> float:
+    method = CLOvE(*(getattr(estimator, entry.name) for entry in fields(CLOvE)))
+    if estimator._is_warm:
+        return _continue_clove(learner, task, method, estimator.penalty_weight_)
+    return train_clove(learner, task, method)
+
+
+def _continue_clove(learner: Learner, task: Task, method: CLOvE, weight: float) -> float:
+    """Run only the last stage, with the ``weight`` of the fit before unless the user gave one."""
+    weight = resolve(method.penalty_weight, weight)
+    learner.run("calibration", _Objective(task, method.kernel, weight, method.shared_weight))
+    return float(weight)
+
+
+def train_clove(learner: Learner, task: Task, method: CLOvE) -> float:
     """Run every stage, and return the penalty weight of the last one."""
-    settings = trainer.settings
-    weight = resolve(settings.penalty_weight, _automatic_weight(trainer))
-    loss = _Objective(task, settings.kernel, weight, settings.shared_weight)
-    trainer.restart_if_untrained(task.gain)
-    if settings.warm_up:
-        trainer.run("warm-up", task.loss, steps=settings.warm_up)
-    if not (weight and settings.kernel == "gaussian" and settings.shared_weight):
-        trainer.run("calibration", loss)
+    weight = resolve(method.penalty_weight, _automatic_weight(learner, method))
+    loss = _Objective(task, method.kernel, weight, method.shared_weight)
+    learner.restart_if_untrained(task.gain)
+    if method.warm_up:
+        learner.run("warm-up", task.loss, steps=method.warm_up)
+    if not (weight and method.kernel == "gaussian" and method.shared_weight):
+        learner.run("calibration", loss)
     elif task.agrees_first:
-        boost = _LBFGS_AGREEMENT_BOOST if trainer.solver == "lbfgs" else 1.0
+        boost = _LBFGS_AGREEMENT_BOOST if learner.plan.solver == "lbfgs" else 1.0
         agreement = replace(loss, weight=boost * weight, shared_weight=0.0)
-        trainer.run("agreement", agreement)
-        loss = replace(loss, weight=weight / _excess_over_noise(trainer, agreement))
-        trainer.stretch(loss)
-        trainer.run("calibration", loss)
+        learner.run("agreement", agreement)
+        loss = replace(loss, weight=weight / _excess_over_noise(learner, method, agreement))
+        learner.stretch(loss)
+        learner.run("calibration", loss)
     else:
-        trainer.run("calibration", loss)
-        if (excess := _excess_over_noise(trainer, loss)) > 1:
+        learner.run("calibration", loss)
+        if (excess := _excess_over_noise(learner, method, loss)) > 1:
             loss = replace(loss, weight=weight / excess)
-            trainer.run("relaxation", loss)
+            learner.run("relaxation", loss)
     return float(loss.weight)
 
 
-def _automatic_weight(trainer: Trainer) -> float:
-    weight = _WEIGHT_PER_ROW * trainer.n_batch_rows
-    is_a_sum = trainer.settings.kernel == "laplacian"
-    return weight / len(trainer.batches.counts) if is_a_sum else weight
+def _automatic_weight(learner: Learner, method: CLOvE) -> float:
+    weight = _WEIGHT_PER_ROW * learner.n_batch_rows
+    is_a_sum = method.kernel == "laplacian"
+    return weight / len(learner.batches.counts) if is_a_sum else weight
 
 
-def _excess_over_noise(trainer: Trainer, loss: _Objective) -> float:
+def _excess_over_noise(learner: Learner, method: CLOvE, loss: _Objective) -> float:
     """By what factor the environments still differ beyond chance, or 1 if they do not.
 
     Differences that no model removes, such as in prevalence, are as good as noise: pressing on
     them at full weight would only cost accuracy. A weight that the user gave is left as it is.
     """
-    if trainer.settings.penalty_weight != "auto":
+    if method.penalty_weight != "auto":
         return 1.0
-    measured = trainer.measure(loss.penalty_and_noise)
+    measured = learner.measure(loss.penalty_and_noise)
     penalty, noise = measured["penalty"], measured["noise"]
     return penalty / noise if penalty > _NOISE_MULTIPLE * noise > 0 else 1.0

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from skunderspec._nn.mlp import MLP
+from skunderspec._nn.module_inputs import Input
+from skunderspec._nn.user_modules import run_module
 
 _FACTORS = [1.1**power for power in range(16)]
 
 
 @torch.no_grad()
-def stretch_last_layer(network: nn.Module, x: Tensor, objective: Callable[[], Tensor]) -> None:
+def stretch_last_layer(network: nn.Module, x: Input, objective: Callable[[], Tensor]) -> None:
     """Spread the last layer's outputs about their mean, as far as lowers ``objective`` most.
 
     An invariant model is calibrated once it is rescaled, but gradient descent may not get there:
@@ -40,7 +42,7 @@ def rescale_layer(layer: nn.Linear, factor: Tensor | float, shift: Tensor | floa
 
 
 @torch.no_grad()
-def output_layer(module: nn.Module, x: Tensor) -> tuple[nn.Linear, Tensor] | None:
+def output_layer(module: nn.Module, x: Input) -> tuple[nn.Linear, Tensor] | None:
     """The trainable linear layer that gives the module's outputs, if any, and those outputs."""
     if (call := _last_trainable_call(module, x)) is None:
         return None
@@ -50,9 +52,9 @@ def output_layer(module: nn.Module, x: Tensor) -> tuple[nn.Linear, Tensor] | Non
     return (layer, own) if is_last else None
 
 
-def _last_trainable_call(module: nn.Module, x: Tensor) -> tuple[nn.Linear, Tensor, Tensor] | None:
+def _last_trainable_call(module: nn.Module, x: Input) -> tuple[nn.Linear, Tensor, Tensor] | None:
     """The last linear layer that ran, if training moves it, its input and the module's outputs."""
-    outputs, calls = linear_calls(module, lambda: module(x))
+    outputs, calls = linear_calls(module, lambda: run_module(module, x))
     if not calls:
         return None
     layer, inputs = calls[-1]
@@ -61,7 +63,7 @@ def _last_trainable_call(module: nn.Module, x: Tensor) -> tuple[nn.Linear, Tenso
     return layer, inputs, outputs
 
 
-def _last_layer(network: nn.Module, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+def _last_layer(network: nn.Module, x: Input) -> tuple[Tensor, Tensor, Tensor] | None:
     """The weight, bias and mean output of the last linear layer that ran, if training moves it."""
     if isinstance(network, MLP):
         return network.weights[-1], network.biases[-1], network(x).mean(dim=0)

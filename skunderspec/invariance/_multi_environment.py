@@ -6,11 +6,13 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from skunderspec._nn.batching import Batch
+from skunderspec._nn.settings import resolve
 from skunderspec._parameters import one_of
 from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentClassifier
+from skunderspec.invariance._learner import Learner
 from skunderspec.invariance._tasks import Task
-from skunderspec.invariance._trainer import Trainer, resolve
 from skunderspec.losses import CORALLoss, GroupDROLoss, IRMv1Loss, VRExLoss
+from skunderspec.losses._penalties import log_losses
 
 _DEFAULT_WEIGHTS = {"irm": 100.0, "vrex": 10.0, "group_dro": 0.01, "coral": 1.0}
 
@@ -49,16 +51,20 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
         L2 penalty on the weights, ``alpha / (2 * n_samples)`` times their squared norm. "auto" is
         a tenth of the total variance of the internally scaled inputs, and 0 for a ``module``.
     solver : {"auto", "lbfgs", "adam"}, default="auto"
-        "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, and Adam
-        otherwise. L-BFGS does not suit a module with dropout.
+        "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, unless there
+        is an ``optimizer`` or a callback. Otherwise it is "adam", which stands for ``optimizer``
+        too. L-BFGS does not suit a module with dropout.
     batch_size : int or "auto", default="auto"
         Rows in a step of Adam, drawn equally from the environments. "auto" is all rows if they
         fit a built-in network, and otherwise 4,096 from each environment as far as memory allows.
+        For a large ``module`` it falls to 32, or with a penalty to 32 from each environment.
     learning_rate_init : float or "auto", default="auto"
         Adam's step size, which falls to 0 over the second half of each stage. "auto" is 0.01,
-        and falls to 0.001 as the inputs of a ``module``'s widest layer go from 30 to 300.
+        and falls to 0.001 as the inputs of a ``module``'s widest layer go from 30 to 300. It
+        is at most 2,000 over the number of trainable weights, and at least 2e-5.
     max_iter : int or "auto", default="auto"
-        Optimiser steps in each stage. "auto" is 100 for L-BFGS and 500 for Adam.
+        Optimiser steps in each stage. "auto" is 100 for L-BFGS and 500 for Adam. A large
+        ``module`` gets one pass over the rows, in 100 to 2,000 steps.
     tol : float, default=1e-4
         L-BFGS stops when ten steps lower the loss by less than this fraction. With
         ``early_stopping``, also the smallest gain that counts.
@@ -74,6 +80,21 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
         Seed of the initial weights and the batches.
     verbose : bool, default=False
         Show a progress bar with the loss terms.
+    optimizer : torch optimiser class or None, default=None
+        Replaces Adam. Give its arguments with ``set_params(optimizer__momentum=0.9)``.
+    callbacks : list of skorch callbacks or None, default=None
+        They see each stage of the final fit, and an epoch is 25 steps. A scheduler replaces the
+        fall of the learning rate. See :doc:`/torch`.
+    warm_start : bool, default=False
+        Continue from the last fit's weights and its values of "auto", with a fresh optimiser.
+    input_dtype : str or torch.dtype, default="auto"
+        The type in which a ``module`` gets X, such as "int64". "auto" casts integers to floats,
+        except in a mapping or a Dataset, and for a module that starts with an embedding.
+    mixed_precision : bool, default=False
+        Train a ``module`` under bfloat16 autocast. The penalty stays in single precision.
+    chunk_size : int or "auto", default="auto"
+        Rows in one pass through a ``module``. A larger batch goes through in chunks, with the same
+        gradient. "auto" is what takes about 1 GB, and at least 32.
 
     Attributes
     ----------
@@ -137,6 +158,12 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
         device: Any = "cpu",
         random_state: Any = None,
         verbose: bool = False,
+        optimizer: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        warm_start: bool = False,
+        input_dtype: Any = "auto",
+        mixed_precision: bool = False,
+        chunk_size: int | str = "auto",
     ) -> None:
         self.penalty = penalty
         self.hidden_layer_sizes = hidden_layer_sizes
@@ -155,6 +182,12 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
+        self.optimizer = optimizer
+        self.callbacks = callbacks
+        self.warm_start = warm_start
+        self.input_dtype = input_dtype
+        self.mixed_precision = mixed_precision
+        self.chunk_size = chunk_size
 
     def _allows_lbfgs(self) -> bool:
         if self.penalty == "group_dro" and self.solver == "lbfgs":
@@ -164,26 +197,27 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
             )
         return self.penalty != "group_dro"
 
-    def _train(self, trainer: Trainer, task: Task) -> None:
+    def _train(self, learner: Learner, task: Task) -> None:
         self.penalty_weight_ = resolve(self.penalty_weight, _DEFAULT_WEIGHTS[self.penalty])
-        trainer.restart_if_untrained(task.gain)
-        if self.warm_up:
-            trainer.run("warm-up", task.loss, steps=self.warm_up)
-        loss = _PenalisedLoss(task, self.penalty, self.penalty_weight_, trainer)
-        trainer.run(self.penalty, loss, with_features=self.penalty == "coral")
+        if not self._is_warm:
+            learner.restart_if_untrained(task.gain)
+            if self.warm_up:
+                learner.run("warm-up", task.loss, steps=self.warm_up)
+        loss = _PenalisedLoss(task, self.penalty, self.penalty_weight_, learner)
+        learner.run(self.penalty, loss, with_features=self.penalty == "coral")
 
 
 class _PenalisedLoss:
     """The log loss, and the method's weighted penalty."""
 
-    def __init__(self, task: Task, method: str, weight: float, trainer: Trainer) -> None:
+    def __init__(self, task: Task, method: str, weight: float, learner: Learner) -> None:
         self.task, self.weight = task, weight
         self.penalty: nn.Module
         if method == "irm":
-            self.penalty = IRMv1Loss(unbiased=trainer.batches.sampled)
+            self.penalty = IRMv1Loss(unbiased=learner.batches.sampled)
         elif method == "group_dro" and weight:
-            self.penalty = GroupDROLoss(len(trainer.batches.counts), step_size=weight)
-            self.penalty.to(trainer.device)
+            self.penalty = GroupDROLoss(len(learner.batches.counts), step_size=weight)
+            self.penalty.to(learner.device)
             self.weight = 1.0
         else:
             self.penalty = CORALLoss() if method == "coral" else VRExLoss()
@@ -193,8 +227,10 @@ class _PenalisedLoss:
         if not self.weight:
             return terms
         rows = batch["rows"]._replace(counts=batch["counts"])
-        self.penalty.train("held_out" not in batch)
-        if isinstance(self.penalty, CORALLoss):
+        if isinstance(self.penalty, GroupDROLoss) and "held_out" in batch:
+            # Validation rows may come from environments that have no weight of their own.
+            penalty = rows.means(log_losses(logits, batch["y"])).max() - terms["log_loss"]
+        elif isinstance(self.penalty, CORALLoss):
             penalty = self.penalty(batch["features"].T, rows)
         else:
             penalty = self.penalty(logits.T, batch["y"], rows)

@@ -6,7 +6,7 @@ from skunderspec._nn.batching import Rows
 from skunderspec._validation import quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import CollapseWarning, EnvironmentWarning
-from skunderspec.invariance._trainer import counted_rows
+from skunderspec.invariance._batches import counted_rows
 
 # With fewer rows, even an environment's event rate is uncertain by more than 10 points.
 _MIN_ROWS = 100

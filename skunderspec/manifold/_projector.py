@@ -17,8 +17,8 @@ from skunderspec._nn.inputs import Matrix, check_inputs, chunk_slices, read_rows
 from skunderspec._nn.mlp import mlp_outputs
 from skunderspec._nn.runtime import make_generator, training_device
 from skunderspec._nn.scaling import Scaling, fit_scaling
-from skunderspec._nn.settings import NETWORK_RULES
-from skunderspec._nn.training import EarlyStopping, train
+from skunderspec._nn.settings import NETWORK_RULES, Settings, resolve
+from skunderspec._nn.training import Trainer
 from skunderspec._parameters import AUTO, NONE, Rule, fit_method, integer, one_of
 from skunderspec._saving import Saved
 from skunderspec._validation import check_sample_weight
@@ -266,24 +266,25 @@ class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
     def _train_vae(self, vae: VAE, X: Matrix, shares: np.ndarray, scaling: Scaling) -> None:
         device = training_device(self.device)
-        rows, stopping = Rows(X, np.flatnonzero(shares), {"weight": shares}, scaling, device), None
+        rows, validation = (
+            Rows(X, np.flatnonzero(shares), {"weight": shares}, scaling, device),
+            None,
+        )
         if self.early_stopping:
             rows, held_out = rows.split(self.validation_fraction, vae.generator)
-            stopping = EarlyStopping(held_out.chunks, self.n_iter_no_change, self.tol)
-        batch_size = _AUTO_BATCH_SIZE if isinstance(self.batch_size, str) else self.batch_size
-        self.history_ = train(
-            vae,
-            VAE.negative_elbo,
-            rows.shuffled(batch_size, vae.generator),
-            max_steps=self.max_iter,
-            device=device,
-            learning_rate=self.learning_rate_init,
-            anneal=True,
-            early_stopping=stopping,
-            stage="autoencoder",
-            verbose=self.verbose,
-        )
-        self.n_iter_ = self.history_[-1]["step"]
+            validation = held_out.chunks
+        trainer = Trainer(Settings.of(self), vae.generator, device)
+        with trainer.isolated():
+            trainer.run(
+                vae,
+                VAE.negative_elbo,
+                rows.shuffled(resolve(self.batch_size, _AUTO_BATCH_SIZE), vae.generator),
+                stage="autoencoder",
+                steps=self.max_iter,
+                learning_rate=self.learning_rate_init,
+                validation=validation,
+            )
+        self.history_, self.n_iter_ = trainer.history, trainer.n_steps
         self.encoder_, self.decoder_ = vae.export(scaling)
 
     @property

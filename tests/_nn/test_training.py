@@ -10,10 +10,17 @@ from skunderspec._nn.batching import Rows
 from skunderspec._nn.mlp import MLP, mlp_outputs
 from skunderspec._nn.runtime import make_generator, training_device
 from skunderspec._nn.scaling import fit_scaling
-from skunderspec._nn.training import EarlyStopping, train
+from skunderspec._nn.settings import Settings
+from skunderspec._nn.training import Trainer
 from skunderspec.exceptions import TrainingDivergedError
 
 CPU = torch.device("cpu")
+
+
+def train(module, objective, batches, *, steps, device=CPU, settings=None, **options):
+    trainer = Trainer(settings or Settings(), make_generator(0), device)
+    trainer.run(module, objective, batches, stage="training", steps=steps, **options)
+    return trainer.history
 
 
 def regression_rows(n_rows=200, n_features=3, **options):
@@ -42,11 +49,11 @@ def test_both_solvers_find_the_least_squares_fit(solver, tolerance, routing):
             module,
             squared_error,
             repeat(rows.whole()),
-            max_steps=200,
+            steps=200,
             device=CPU,
             solver=solver,
+            settings=Settings(tol=1e-9),
             learning_rate=0.05,
-            anneal=True,
         )
     expected = LinearRegression(tol=0).fit(rows.X, rows.columns["y"]).predict(rows.X)
     outputs = mlp_outputs(*module.export(rows.scaling), rows.X)[:, 0]
@@ -58,7 +65,9 @@ def test_history_holds_each_term_and_the_bar_shows_them(capsys):
         return {**squared_error(module, batch), "ridge": module.weights[0].square().sum()}
 
     batches = regression_rows().shuffled(32, make_generator(0))
-    history = train(network(3, 1), objective, batches, max_steps=60, device=CPU, verbose=True)
+    history = train(
+        network(3, 1), objective, batches, steps=60, device=CPU, settings=Settings(verbose=True)
+    )
     assert [record["step"] for record in history] == [25, 50, 60]
     for record in history:
         assert record["loss"] == pytest.approx(record["error"] + record["ridge"])
@@ -74,9 +83,10 @@ def test_early_stopping_keeps_the_best_weights():
         module,
         squared_error,
         repeat(fitted.whole()),
-        max_steps=2000,
+        steps=2000,
         device=CPU,
-        early_stopping=EarlyStopping(held_out.chunks, patience=3),
+        settings=Settings(early_stopping=True, n_iter_no_change=3),
+        validation=held_out.chunks,
     )
     assert history[-1]["step"] < 2000
     best = min(record["validation_loss"] for record in history)
@@ -89,7 +99,7 @@ def test_a_loss_that_is_not_finite_is_an_error_that_names_the_term():
         return {"logarithm": (-squared_error(module, batch)["error"]).log()}
 
     with pytest.raises(TrainingDivergedError, match=r"logarithm.*learning_rate_init"):
-        train(network(3, 1), objective, repeat(regression_rows().whole()), max_steps=5, device=CPU)
+        train(network(3, 1), objective, repeat(regression_rows().whole()), steps=5, device=CPU)
 
 
 def test_ctrl_c_propagates():
@@ -97,7 +107,7 @@ def test_ctrl_c_propagates():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        train(network(3, 1), interrupted, repeat({}), max_steps=5, device=CPU)
+        train(network(3, 1), interrupted, repeat({}), steps=5, device=CPU)
 
 
 def test_nothing_is_read_from_the_device_within_a_round():
@@ -110,7 +120,7 @@ def test_nothing_is_read_from_the_device_within_a_round():
 
     batches = regression_rows(device=meta).shuffled(32, make_generator(0))
     with pytest.raises(NotImplementedError, match="meta"):
-        train(network(3, 4, 1), objective, batches, max_steps=100, device=meta)
+        train(network(3, 4, 1), objective, batches, steps=100, device=meta)
     assert steps == [meta] * 25
 
 
