@@ -23,8 +23,19 @@ OLD_NAMES = {
     "skunderspec.manifold._vae": {"BentMap": "bent map"},
 }
 
+
+def _name_the_metric(state: State) -> None:
+    function, greater_is_better, response_method, *_ = state["metric"]
+    is_private = getattr(function, "__module__", "") == "skunderspec.metrics._scores"
+    state["metric"] = function.__name__ if is_private else function
+    state.update(greater_is_better=greater_is_better, response_method=response_method)
+    del state["sign"]
+
+
 # By the name of a public class. Each edits a state in which every helper is a plain dict.
-_UPGRADES: dict[str, Callable[[State], None]] = {}
+_UPGRADES: dict[str, Callable[[State], None]] = {
+    "EnvironmentScorer": _name_the_metric,
+}
 
 
 def upgrade(cls: type, state: State) -> None:

@@ -10,12 +10,13 @@ from skunderspec.metrics._kernel import maximum_mean_calibration_error, smooth_c
 from skunderspec.metrics._logistic import calibration_intercept, calibration_slope
 from skunderspec.metrics._multiplicity import ambiguity, disagreement, discrepancy
 from skunderspec.metrics._report import environment_report
-from skunderspec.metrics._scorer import make_environment_scorer
+from skunderspec.metrics._scorer import EnvironmentScorer, make_environment_scorer
 from skunderspec.metrics._scores import BrierDecomposition, brier_decomposition
 
 __all__ = [
     "BrierDecomposition",
     "CalibrationTestResult",
+    "EnvironmentScorer",
     "InvarianceTestResult",
     "ambiguity",
     "brier_decomposition",

@@ -16,8 +16,8 @@ from skunderspec._tensors import from_tensor
 from skunderspec._validation import check_groups, check_labels, check_sample_weight, quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
-from skunderspec.metrics._named import Metric, resolve_metric
-from skunderspec.metrics._predictions import column_classes, follow_names
+from skunderspec.metrics._named import OF_LABELS, Metric, resolve_metric
+from skunderspec.metrics._predictions import check_predictions, column_classes, follow_names
 
 AGGREGATES = one_of("worst", "mean", "sum")
 
@@ -47,18 +47,20 @@ def environment_score(
     groups : array-like of shape (n_samples,)
         Each row's environment.
     metric : str or callable, default="ece"
-        For probabilities "ece", "smooth_ece", "mmce", "brier", "log_loss" or "auc"; for labels
-        "accuracy" or "balanced_accuracy"; for values "mse", "mae" or "r2". Or a function
-        ``metric(y_true, y_pred)``, which must accept ``sample_weight`` if weights are given.
+        Any measure of :func:`environment_report`, such as "slope", "auc" or "net_benefit", or
+        "smooth_ece" or "mmce"; for labels or probabilities "accuracy" or "balanced_accuracy"; for
+        values "mse", "mae" or "r2". Or a function ``metric(y_true, y_pred)``, which must accept
+        ``sample_weight`` if weights are given.
     aggregate : {"worst", "mean", "sum"} or None, default="worst"
-        Environments count equally, whatever their size. None returns each one's value.
+        Environments count equally, whatever their size. None returns each one's value. The worst
+        "observed_expected", "slope" or "intercept" is the one furthest from a calibrated model's.
     greater_is_better : bool, default=None
         Which end is the worst. Needed only for a function whose name does not end in
         ``_score``, ``_loss`` or ``_error``.
     sample_weight : array-like of shape (n_samples,), default=None
         The weight of each row within its environment.
     **metric_params
-        Passed to the metric, such as ``n_bins`` or ``labels``.
+        Passed to the metric, such as ``threshold``, ``n_bins`` or ``labels``.
 
     Returns
     -------
@@ -76,14 +78,24 @@ def environment_score(
     """
     check_parameter("aggregate", aggregate, AGGREGATES | one_of(None))
     resolved = resolve_metric(metric, greater_is_better)
+    resolved.check_threshold(metric_params)
     y_true, y_pred, sample_weight = map(from_tensor, (y_true, y_pred, sample_weight))
     check_consistent_length(y_true, y_pred)
     if resolved.response_method == "predict_proba":
         y_pred, metric_params = _with_classes(resolved, y_true, y_pred, metric_params)
+    elif metric in OF_LABELS and _are_fractions(y_pred):
+        naming = {name: metric_params.pop(name, None) for name in ("labels", "pos_label")}
+        codes, p, _ = check_predictions(y_true, y_pred, **naming)
+        y_true, y_pred = codes, p > 0.5 if p.ndim == 1 else p.argmax(axis=1)
     values = score_environments(
         resolved, np.asarray(y_true), np.asarray(y_pred), groups, sample_weight, metric_params
     )
     return values if aggregate is None else aggregate_values(values, aggregate, resolved)
+
+
+def _are_fractions(y_pred: Any) -> bool:
+    values = np.asarray(y_pred)
+    return values.dtype.kind == "f" and bool((values % 1).any())
 
 
 def _with_classes(
@@ -93,14 +105,14 @@ def _with_classes(
     labels, pos_label = params.get("labels"), params.get("pos_label")
     if has_names(y_prob):
         y_prob, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
-    if not metric.takes_labels:
+    if pos_label is not None and metric.takes("pos_label"):
+        params = params | {"pos_label": pos_label}
+    if not metric.takes("labels"):
         return y_prob, params
     y_prob = np.asarray(y_prob)
     y_true = check_labels(y_true, len(y_prob), "y_true")
-    labels = column_classes(y_true, max(y_prob[:1].size, 2), labels, pos_label)
-    return y_prob, params | {"labels": labels} | (
-        {} if pos_label is None else {"pos_label": pos_label}
-    )
+    labels = column_classes(y_true, max(y_prob[:1].size, 2), labels, metric.pos_label(params))
+    return y_prob, params | {"labels": labels}
 
 
 def clove_error(
@@ -189,6 +201,10 @@ def aggregate_values(values: pd.Series, aggregate: str, metric: Metric) -> float
             "is left out. It may have one class or too few rows.",
             EnvironmentWarning,
         )
+    if aggregate == "worst" and metric.distance and values.notna().any():
+        # A ratio of 0 has no distance, and is the furthest.
+        distances = np.nan_to_num(metric.distance(values.dropna()), nan=np.inf)
+        return float(values.dropna().iloc[distances.argmax()])
     if aggregate == "worst":
         return float(values.min() if metric.sign() > 0 else values.max())
     return float(values.mean() if aggregate == "mean" else values.sum(min_count=1))

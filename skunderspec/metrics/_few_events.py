@@ -47,8 +47,8 @@ def count(sample: Sample, happened: np.ndarray, among: np.ndarray | float = 1) -
     return Count(
         sides[0].sum() / (sides[0].sum() + sides[1].sum()),
         1 / np.sum(sample.sum_units(weights) ** 2),
-        min(map(np.count_nonzero, sides)),
-        min(np.count_nonzero(sample.sum_units(side)) for side in sides),
+        int(min(map(np.count_nonzero, sides))),
+        int(min(np.count_nonzero(sample.sum_units(side)) for side in sides)),
     )
 
 

@@ -104,8 +104,7 @@ def _by_posterior(values: np.ndarray, variances: np.ndarray, tail: float) -> Poo
         ends = (fits.mean - 10 * spread).min(), (fits.mean + 10 * spread).max()
         return brentq(lambda x: shares @ ndtr((x - fits.mean) / spread) - level, *ends)
 
-    return Pooled(
-        *(quantile(level, fits.variance) for level in (0.5, tail, 1 - tail)),
-        *(quantile(level, fits.variance + taus**2) for level in (tail, 1 - tail)),
-        tau=np.interp(0.5, np.cumsum(shares) - shares / 2, taus),
-    )
+    typical = [quantile(level, fits.variance) for level in (0.5, tail, 1 - tail)]
+    new = [quantile(level, fits.variance + taus**2) for level in (tail, 1 - tail)]
+    median_tau = np.interp(0.5, np.cumsum(shares) - shares / 2, taus)
+    return Pooled(*typical, *new)._replace(tau=float(median_tau))

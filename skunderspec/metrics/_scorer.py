@@ -5,16 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from inspect import signature
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 from sklearn import get_config
 from sklearn.utils.metadata_routing import MetadataRequest
 
 from skunderspec._parameters import check_parameter
+from skunderspec._saving import Saved
+from skunderspec._tensors import from_tensor
 from skunderspec.metrics._environments import AGGREGATES, aggregate_values, score_environments
-from skunderspec.metrics._named import Metric, prepare_output, resolve_metric
+from skunderspec.metrics._named import OF_LABELS, Metric, prepare_output, resolve_metric
 
 _SCIKIT_LEARN_NAMES = {
     "neg_brier_score": "brier",
@@ -35,9 +39,13 @@ def make_environment_scorer(
 ) -> EnvironmentScorer:
     """Make a scorer of a metric's worst or mean value over the environments of the test rows.
 
-    As with all scorers, higher is better, so an error such as the ECE is negated. The scorer
-    requests ``groups`` and ``sample_weight``; ``scorer.set_score_request(groups="site")`` makes
-    it read the environments from another name.
+    As with all scorers, higher is better, so an error such as the ECE is negated. So is the
+    distance from a calibrated model by which three measures are ranked: the absolute value of
+    ``log(observed_expected)``, of ``slope - 1`` and of ``intercept``. An environment with no
+    events cannot rank by these, and is left out with a warning.
+
+    The scorer requests ``groups`` and ``sample_weight``.
+    ``scorer.set_score_request(groups="site")`` makes it read the environments from another name.
 
     Parameters
     ----------
@@ -51,13 +59,14 @@ def make_environment_scorer(
         Needed only for a function whose name does not end in ``_score``, ``_loss`` or ``_error``.
     response_method : {"predict", "predict_proba", "decision_function"}, default=None
         What a function is given. By default ``predict`` if its second argument is called
-        ``y_pred``, and ``predict_proba`` (the second column, for two classes) if not.
+        ``y_pred``, and ``predict_proba`` if not. Of two classes it gets the column of its
+        ``pos_label``, or else the second.
     **metric_params
-        Passed to the metric, such as ``n_bins``.
+        Passed to the metric, such as ``threshold`` or ``n_bins``.
 
     Returns
     -------
-    callable
+    EnvironmentScorer
         ``scorer(estimator, X, y, *, groups, sample_weight=None)``, for ``scoring=``.
 
     Raises
@@ -86,23 +95,25 @@ def make_environment_scorer(
         metric = _SCIKIT_LEARN_NAMES.get(metric, metric)
     resolved = resolve_metric(metric, greater_is_better, response_method)
     # A mistake that surfaced only inside a search would just turn every score into NaN.
+    resolved.sign()
+    resolved.check_threshold(metric_params)
     signature(resolved.function).bind(None, None, **metric_params)
     if isinstance(metric, str) and not {"labels", "pos_label"} & metric_params.keys():
-        resolved.function([0, 1], [0, 1], **metric_params)
-    return EnvironmentScorer(resolved, resolved.sign(), aggregate, metric_params)
+        output = [0, 0, 1, 1] if metric in OF_LABELS else [0.2, 0.4, 0.6, 0.8]
+        resolved.function([0, 1, 0, 1], output, **metric_params)
+    return EnvironmentScorer(metric, aggregate, greater_is_better, response_method, metric_params)
 
 
 @dataclass(eq=False, repr=False)
-class EnvironmentScorer:
-    """What :func:`make_environment_scorer` returns.
+class EnvironmentScorer(Saved):
+    """A scorer over environments. Make it with :func:`make_environment_scorer`."""
 
-    ``sklearn.metrics.make_scorer`` would not tell the metric the estimator's classes, which a
-    site that lacks one cannot supply.
-    """
-
-    metric: Metric
-    sign: int
+    # sklearn.metrics.make_scorer would not tell the metric the estimator's classes, which an
+    # environment that lacks one cannot supply.
+    metric: str | Callable[..., float]
     aggregate: str
+    greater_is_better: bool | None
+    response_method: str | None
     params: dict[str, Any]
     requests: dict[str, Any] = field(
         default_factory=lambda: {"groups": True, "sample_weight": True}
@@ -117,11 +128,50 @@ class EnvironmentScorer:
         groups: ArrayLike | None = None,
         sample_weight: ArrayLike | None = None,
     ) -> float:
-        y_true = np.asarray(y_true)
-        output = getattr(estimator, self.metric.response_method)(X)
-        y_pred, params = prepare_output(self.metric, estimator, output, y_true, self.params)
-        values = score_environments(self.metric, y_true, y_pred, groups, sample_weight, params)
-        return self.sign * aggregate_values(values, self.aggregate, self.metric)
+        """Score a fitted estimator on these rows; higher is better."""
+        y_true, metric = np.asarray(from_tensor(y_true)), self._resolve()
+        output = getattr(estimator, metric.response_method)(X)
+        y_pred, params = prepare_output(metric, estimator, output, y_true, self.params)
+        return self._rank(score_environments(metric, y_true, y_pred, groups, sample_weight, params))
+
+    def score_labels(
+        self,
+        y_true: ArrayLike,
+        y_pred: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        **metric_params: Any,
+    ) -> float:
+        """Score predicted labels, which a metric of probabilities takes as 0 or 1."""
+        y_true, y_pred, metric = np.asarray(y_true), np.asarray(y_pred), self._resolve()
+        params = self.params | metric_params
+        if metric.response_method != "predict":
+            classes = np.union1d(y_true, y_pred)
+            metric = metric._replace(response_method="predict_proba")
+            certain = SimpleNamespace(classes_=classes), y_pred[:, None] == classes
+            y_pred, params = prepare_output(metric, *certain, y_true, params)
+        return self._rank(score_environments(metric, y_true, y_pred, groups, sample_weight, params))
+
+    # TunedThresholdClassifierCV takes a scorer apart by these three names.
+    _sign = 1
+    _score_func = property(lambda self: self.score_labels)
+
+    @property
+    def _kwargs(self) -> dict[str, Any]:
+        positive = self._resolve().pos_label(self.params)
+        return {} if positive is None else {"pos_label": positive}
+
+    def _resolve(self) -> Metric:
+        return resolve_metric(self.metric, self.greater_is_better, self.response_method)
+
+    def _rank(self, values: pd.Series) -> float:
+        metric = self._resolve()
+        if metric.distance:
+            values = pd.Series(metric.distance(values), index=values.index)
+        return metric.sign() * aggregate_values(
+            values, self.aggregate, metric._replace(distance=None)
+        )
 
     def set_score_request(self, **requests: bool | str | None) -> Self:
         """Request ``groups`` or ``sample_weight`` under another name, or decline one."""
@@ -131,15 +181,15 @@ class EnvironmentScorer:
         return self
 
     def get_metadata_routing(self) -> MetadataRequest:
+        """Return what the scorer requests, for scikit-learn's routers."""
         request = MetadataRequest(owner=repr(self))
         for name, alias in self.requests.items():
             request.score.add_request(param=name, alias=alias)
         return request
 
     def __repr__(self) -> str:
-        function = self.metric.function
         params = "".join(f", {name}={value!r}" for name, value in self.params.items())
         return (
-            f"make_environment_scorer({getattr(function, '__name__', function)}, "
+            f"make_environment_scorer({getattr(self.metric, '__name__', repr(self.metric))}, "
             f"aggregate={self.aggregate!r}{params})"
         )

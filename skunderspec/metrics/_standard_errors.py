@@ -95,14 +95,15 @@ def _ece_noise(site: Site) -> float:
     residuals = site.forecasts.residuals()
     ends = np.flatnonzero(np.diff(site.bins)) + 1
     return sum(
-        np.linalg.norm(site.sample.sum_units(residuals[rows], rows))
+        float(np.linalg.norm(site.sample.sum_units(residuals[rows], rows)))
         for rows in np.split(np.arange(len(residuals)), ends)
     )
 
 
 def _at_the_edge(site: Site) -> dict[str, tuple[float, float]]:
     """A share of 0 or 1 has no log odds and seems exact, so it gets half a row of each kind."""
-    (outcomes, p, weights), estimates, found = site.forecasts, site.estimates, {}
+    (outcomes, p, weights), estimates = site.forecasts, site.estimates
+    found: dict[str, tuple[float, float]] = {}
     for name, ratio in site.ratios.items():
         if name in PROPORTIONS and ratio.denominator.any():
             hits = count(site.sample, *ratio)

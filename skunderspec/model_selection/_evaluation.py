@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from functools import partial
+from inspect import signature
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn import config_context, get_config
+from sklearn import config_context
 from sklearn.base import clone, is_regressor
-from sklearn.utils import indexable
-from sklearn.utils.metadata_routing import get_routing_for_object
+from sklearn.metrics import get_scorer, get_scorer_names
+from sklearn.utils import get_tags
 from sklearn.utils.parallel import Parallel, delayed
-from sklearn.utils.validation import has_fit_parameter
 
-from skunderspec._parameters import N_JOBS, check_parameter
-from skunderspec._validation import check_sample_weight, quote
+from skunderspec._parameters import N_JOBS, NONE, check_parameter
+from skunderspec._rows import count_rows, is_dataset, is_mapping, take_rows
+from skunderspec._tensors import from_tensor
+from skunderspec._validation import as_one_column, check_sample_weight, quote
+from skunderspec.metrics._decisions import THRESHOLD
 from skunderspec.metrics._environments import environment_rows
-from skunderspec.metrics._named import Metric, prepare_output, resolve_metric
+from skunderspec.metrics._measures import AT_THRESHOLD
+from skunderspec.metrics._named import NAMES, Metric, prepare_output, resolve_metric
+from skunderspec.model_selection._routing import plan_fit, scorer_takes_groups
 
 _MetricSpec = str | Callable[..., float]
+_Column = Metric | Callable[..., float]  # or a scorer
 
 
 def leave_one_environment_out(
@@ -31,6 +37,8 @@ def leave_one_environment_out(
     *,
     groups: ArrayLike,
     metrics: _MetricSpec | Sequence[_MetricSpec] | Mapping[str, _MetricSpec] | None = None,
+    threshold: float | None = None,
+    pos_label: Any = None,
     sample_weight: ArrayLike | None = None,
     params: Mapping[str, Any] | None = None,
     n_jobs: int | None = None,
@@ -44,16 +52,24 @@ def leave_one_environment_out(
     ----------
     estimator : estimator
         A classifier or regressor, which is cloned for each environment.
-    X : array-like, DataFrame or sparse matrix of shape (n_samples, ...)
-        The inputs.
+    X : array-like, DataFrame, sparse matrix, mapping of arrays or torch Dataset
+        The inputs, with one row for each label. A Dataset is split without being read.
     y : array-like of shape (n_samples,)
         The labels or targets.
     groups : array-like of shape (n_samples,)
         Each row's environment.
     metrics : str, callable, list or dict, default=None
-        Names or functions that :func:`~skunderspec.metrics.environment_score` accepts; a dict
-        also names the columns. By default accuracy, AUC, Brier score, log loss and ECE (accuracy
-        alone without ``predict_proba``), or for a regressor MSE and R².
+        Names or functions that :func:`~skunderspec.metrics.environment_score` accepts, or
+        scorers and scikit-learn's names for them; a dict also names the columns. A function gets
+        labels if its second argument is called ``y_pred``, and else probabilities. To say
+        otherwise, wrap it in :func:`~sklearn.metrics.make_scorer`. By default accuracy, AUC,
+        Brier score, log loss and ECE (accuracy alone without ``predict_proba``), or for a
+        regressor MSE and R².
+    threshold : float, default=None
+        For "sensitivity", "specificity", "ppv", "npv" and "net_benefit", which then join the
+        default metrics.
+    pos_label : label, default=None
+        For the metrics that set one class against the rest. By default the second of two classes.
     sample_weight : array-like of shape (n_samples,), default=None
         Weighs the rows both in fitting and in scoring.
     params : dict, default=None
@@ -64,7 +80,8 @@ def leave_one_environment_out(
     Returns
     -------
     DataFrame
-        One row per held-out environment: ``n_samples``, then each metric in its own sign.
+        One row per held-out environment: ``n_samples``, then each metric in its own units and
+        sign. A scorer's column holds what it returns, so higher is better there.
 
     Examples
     --------
@@ -81,8 +98,18 @@ def leave_one_environment_out(
     C                   10       0.0
     """
     check_parameter("n_jobs", n_jobs, N_JOBS)
-    columns = _resolve_columns(_default_metrics(estimator) if metrics is None else metrics)
-    X, targets = indexable(X, np.asarray(y))
+    check_parameter("threshold", threshold, NONE | THRESHOLD)
+    metrics = _default_metrics(estimator, threshold) if metrics is None else metrics
+    columns = {
+        name: _resolve_column(metric, threshold, pos_label)
+        for name, metric in _name_columns(metrics).items()
+    }
+    targets = np.asarray(from_tensor(y))
+    if (n_rows := count_rows(X)) != count_rows(targets):
+        raise ValueError(
+            f"X has {n_rows} rows, which is inconsistent with the {len(targets)} of y. Pass one "
+            "label per row."
+        )
     weights = check_sample_weight(sample_weight, len(targets))
     names, row_sets = environment_rows(groups, weights)
     if len(names) < 2:
@@ -90,82 +117,106 @@ def leave_one_environment_out(
             f"Leaving one environment out needs at least two, but groups holds only {quote(names)}."
         )
 
-    fit_params = dict(params or {})
-    if sample_weight is not None:
-        fit_params["sample_weight"] = weights
-    takes_directly = has_fit_parameter(estimator, "groups")
-    needs_routing = not takes_directly and _routes_groups(estimator)
-    if takes_directly or needs_routing:
-        fit_params.setdefault("groups", groups)
-    routing = needs_routing or get_config()["enable_metadata_routing"]
+    weighting = {} if sample_weight is None else {"sample_weight": weights}
+    groups = as_one_column(groups)
+    estimator, fit_params, routing = plan_fit(estimator, {**(params or {}), **weighting}, groups)
+    score_params = {"groups": groups, **weighting}
+    kept = np.flatnonzero(weights)
     with config_context(enable_metadata_routing=routing):
         records = Parallel(n_jobs=n_jobs)(
             delayed(_fit_and_score)(
-                clone(estimator), X, targets, weights, test, fit_params, columns
+                clone(estimator), X, targets, kept, test, fit_params, score_params, columns
             )
             for test in row_sets
         )
     return pd.DataFrame(records, index=names)
 
 
-def _default_metrics(estimator: Any) -> list[_MetricSpec]:
+def _default_metrics(estimator: Any, threshold: float | None) -> list[_MetricSpec]:
+    decisions = () if threshold is None else AT_THRESHOLD
     if is_regressor(estimator):
-        return ["mse", "r2"]
+        return ["mse", "r2", *decisions]
     if not hasattr(estimator, "predict_proba"):
-        return ["accuracy"]
-    return ["accuracy", "auc", "brier", "log_loss", "ece"]
+        return ["accuracy", *decisions]
+    return ["accuracy", "auc", "brier", "log_loss", "ece", *decisions]
 
 
-def _resolve_columns(metrics: Any) -> dict[str, Metric]:
-    if not isinstance(metrics, Mapping):
-        listed = metrics if isinstance(metrics, list | tuple) else [metrics]
-        metrics = {getattr(metric, "__name__", str(metric)): metric for metric in listed}
-    return {name: resolve_metric(metric) for name, metric in metrics.items()}
+def _name_columns(metrics: Any) -> Mapping[str, _MetricSpec]:
+    if isinstance(metrics, Mapping):
+        return metrics
+    listed = metrics if isinstance(metrics, list | tuple) else [metrics]
+    return {getattr(metric, "__name__", str(metric)): metric for metric in listed}
 
 
-def _routes_groups(estimator: Any) -> bool:
-    """Whether some step, splitter or scorer inside the estimator asks for ``groups``."""
-    # A few estimators, such as AdaBoost, refuse the question.
-    with suppress(NotImplementedError), config_context(enable_metadata_routing=True):
-        return bool(get_routing_for_object(estimator).consumes("fit", ["groups"]))
-    return False
+def _resolve_column(spec: _MetricSpec, threshold: float | None, pos_label: Any) -> _Column:
+    if isinstance(spec, str) and spec not in NAMES and spec in get_scorer_names():
+        return get_scorer(spec)
+    if callable(spec) and _is_scorer(spec):
+        return spec
+    metric = resolve_metric(spec)
+    metric.check_threshold({"threshold": threshold})
+    params = {"threshold": threshold} if metric.needs_threshold else {}
+    if pos_label is not None and metric.takes("pos_label"):
+        params["pos_label"] = pos_label
+    return metric._replace(function=partial(metric.function, **params))
+
+
+def _is_scorer(function: Callable[..., float]) -> bool:
+    """A scorer needs (estimator, X, y), and a metric only (y_true, y_pred)."""
+    parameters = signature(function).parameters
+    required = [
+        each
+        for each in parameters.values()
+        if each.kind <= each.POSITIONAL_OR_KEYWORD and each.default is each.empty
+    ]
+    is_weighted_metric = len(required) == 3 and required[2].name == "sample_weight"
+    return (len(required) == 3 and not is_weighted_metric) or [*parameters][:1] == ["estimator"]
 
 
 def _fit_and_score(
     estimator: Any,
     X: Any,
     y: np.ndarray,
-    weights: np.ndarray,
+    kept: np.ndarray,
     test: np.ndarray,
     fit_params: dict[str, Any],
-    columns: dict[str, Metric],
+    score_params: dict[str, Any],
+    columns: dict[str, _Column],
 ) -> dict[str, float]:
-    train = np.setdiff1d(np.flatnonzero(weights), test, assume_unique=True)
-    arguments = {
-        name: _take(value, train) if _n_rows(value) == len(y) else value
-        for name, value in fit_params.items()
-    }
-    estimator.fit(_take(X, train), y[train], **arguments)
+    train = np.setdiff1d(kept, test, assume_unique=True)
+    X_train, X_test = take_rows(X, train), take_rows(X, test)
+    if hasattr(estimator, "__sklearn_tags__") and get_tags(estimator).input_tags.pairwise:
+        X_train, X_test = (take_rows(part.T, train).T for part in (X_train, X_test))
+    estimator.fit(X_train, y[train], **_take_each(fit_params, train, len(y)))
 
-    X_test, y_test = _take(X, test), y[test]
-    weighting = {"sample_weight": weights[test]} if "sample_weight" in fit_params else {}
-    record: dict[str, float] = {"n_samples": len(test)}
-    methods = {metric.response_method for metric in columns.values()}
+    weighting = _take_each(score_params, test, len(y))
+    grouping = {"groups": weighting.pop("groups")}
+    methods = {each.response_method for each in columns.values() if isinstance(each, Metric)}
     outputs = {method: getattr(estimator, method)(X_test) for method in methods}
-    for name, metric in columns.items():
-        output = outputs[metric.response_method]
-        y_pred, params = prepare_output(metric, estimator, output, y_test, weighting)
-        record[name] = metric.function(y_test, y_pred, **params)
+    record: dict[str, float] = {"n_samples": len(test)}
+    for name, column in columns.items():
+        if isinstance(column, Metric):
+            output = outputs[column.response_method]
+            y_pred, params = prepare_output(column, estimator, output, y[test], weighting)
+            record[name] = column.function(y[test], y_pred, **params)
+        else:
+            params = weighting | grouping if scorer_takes_groups(column) else weighting
+            record[name] = column(estimator, X_test, y[test], **params)
     return record
 
 
+def _take_each(params: dict[str, Any], rows: np.ndarray, n_samples: int) -> dict[str, Any]:
+    return {
+        name: take_rows(value, rows) if _n_rows(value) == n_samples else value
+        for name, value in params.items()
+    }
+
+
 def _n_rows(value: Any) -> int | None:
-    if isinstance(value, list | tuple):
-        return len(value)
-    return next(iter(getattr(value, "shape", ())), None)
-
-
-def _take(values: Any, rows: np.ndarray) -> Any:
-    if isinstance(values, list | tuple):
-        return [values[row] for row in rows]
-    return values.iloc[rows] if hasattr(values, "iloc") else values[rows]
+    """None for an argument that is no container of rows."""
+    if is_mapping(value):
+        lengths = {_n_rows(part) for part in value.values()}
+        return lengths.pop() if len(lengths) == 1 else None
+    is_array = bool(getattr(value, "shape", None)) or hasattr(value, "to_pylist")  # or pyarrow's
+    has_rows = is_array or isinstance(value, list | tuple) or is_dataset(value)
+    return count_rows(value) if has_rows else None

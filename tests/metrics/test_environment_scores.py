@@ -12,12 +12,15 @@ from sklearn.model_selection import (
     GroupKFold,
     KFold,
     LeaveOneGroupOut,
+    TunedThresholdClassifierCV,
     cross_val_score,
 )
 
 from skunderspec.exceptions import EnvironmentWarning, MissingGroupsWarning
 from skunderspec.metrics import (
+    calibration_slope,
     clove_error,
+    environment_report,
     environment_score,
     expected_calibration_error,
     make_environment_scorer,
@@ -154,3 +157,94 @@ def test_nested_searches_give_finite_scores():
     search = GridSearchCV(LogisticRegression(), {"C": [0.1, 1]}, **options)
     scores = cross_val_score(search, X, Y, params={"groups": SITES}, **options)
     assert np.isfinite(scores).sum() == 4
+
+
+REPORT = environment_report(Y, P, groups=SITES, threshold=0.4, sample_weight=WEIGHTS, n_resamples=0)
+DISTANCES = {"observed_expected": np.log, "slope": lambda slope: slope - 1, "intercept": np.array}
+
+
+@pytest.mark.parametrize("name", REPORT.columns[2:])
+@pytest.mark.usefixtures("routing")
+def test_every_measure_of_the_report_has_a_name(name):
+    options = {"threshold": 0.4} if name in REPORT.loc[:, "sensitivity":] else {}
+    rows, values = {"groups": SITES, "sample_weight": WEIGHTS}, REPORT[name]
+    scores = -values if name in ("brier", "log_loss", "ece") else values
+    if name in DISTANCES:
+        scores = -np.abs(DISTANCES[name](values))
+    score = partial(environment_score, Y, P, metric=name, **rows, **options)
+    np.testing.assert_allclose(score(aggregate=None), values)
+    assert score() == pytest.approx(values.iloc[scores.argmin()])
+    for aggregate, expected in (("worst", scores.min()), ("mean", scores.mean())):
+        scorer = make_environment_scorer(name, aggregate=aggregate, **options)
+        saved = pickle.dumps(scorer)
+        assert saved.count(b"skunderspec.") == 1  # the scorer's own class
+        assert pickle.loads(saved)(MODEL, X, Y, **rows) == pytest.approx(expected)
+
+
+def test_a_slope_given_as_a_function_is_ranked_alike_unless_told_otherwise():
+    score = partial(environment_score, Y, P, groups=SITES)
+    assert score(metric=calibration_slope) == score(metric="slope")
+    highest = score(metric="slope", aggregate=None).max()
+    assert score(metric=calibration_slope, greater_is_better=False) == highest
+
+
+@pytest.mark.usefixtures("routing")
+def test_a_site_with_no_events_is_the_worst_but_ranks_no_model():
+    y, rest = np.where(SITES == "a", "no", Y), SITES != "a"
+    assert environment_score(y, P, groups=SITES, metric="observed_expected") == 0
+    scorer = make_environment_scorer("observed_expected")
+    with pytest.warns(EnvironmentWarning, match="undefined in environment 'a'"):
+        score = scorer(MODEL, X, y, groups=SITES)
+    assert score == scorer(MODEL, X[rest], y[rest], groups=SITES[rest])
+
+
+@pytest.mark.usefixtures("routing")
+def test_a_missing_threshold_is_refused_at_once():
+    with pytest.raises(ValueError, match="Pass it as threshold="):
+        make_environment_scorer("net_benefit")
+    with pytest.raises(ValueError, match="Pass it as threshold="):
+        environment_score(Y, P, groups=SITES, metric="ppv")
+    with pytest.raises(ValueError, match="threshold must be a probability"):
+        make_environment_scorer("sensitivity", threshold=20)
+
+
+@pytest.mark.parametrize("method", ["predict_proba", "decision_function"])
+@pytest.mark.parametrize(
+    ("pair", "metric", "options"),
+    [
+        ([1, 2], sk.average_precision_score, {}),
+        ([1, 2], sk.average_precision_score, {"pos_label": 2}),
+        ([0, 1], partial(sk.average_precision_score, pos_label=0), {}),
+        (["no", "yes"], sk.average_precision_score, {"pos_label": "no"}),
+        ([1, 2], sk.roc_auc_score, {}),
+    ],
+)
+@pytest.mark.usefixtures("routing")
+def test_the_scores_are_those_of_the_metrics_positive_class(method, pair, metric, options):
+    y = np.where(Y == "no", *pair)
+    model = LogisticRegression().fit(X, y)
+    ours = make_environment_scorer(metric, response_method=method, **options)
+    theirs = sk.make_scorer(metric, response_method=method, **options)
+    assert ours(model, X, y, groups=np.zeros(240)) == pytest.approx(theirs(model, X, y))
+
+
+@pytest.mark.parametrize(
+    ("metric", "options"),
+    [
+        ("balanced_accuracy", {}),
+        (sk.f1_score, {"pos_label": "no"}),
+        ("net_benefit", {"threshold": 0.3}),
+        ("net_benefit", {"threshold": 0.3, "pos_label": "no"}),
+    ],
+)
+@pytest.mark.usefixtures("routing")
+def test_a_scorer_tunes_a_threshold(metric, options):
+    scorer, cuts = make_environment_scorer(metric, **options), np.linspace(0.2, 0.8, 7)
+    tuned = TunedThresholdClassifierCV(
+        MODEL, scoring=scorer, cv="prefit", refit=False, thresholds=cuts
+    ).fit(X, Y, groups=SITES)
+    predicted = pickle.loads(pickle.dumps(tuned)).predict(X)
+    if metric == "net_benefit":
+        predicted = 1.0 * (predicted == options.get("pos_label", "yes"))
+    expected = environment_score(Y, predicted, groups=SITES, metric=metric, **options)
+    assert tuned.best_score_ == pytest.approx(expected)
