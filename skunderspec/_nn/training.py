@@ -55,9 +55,9 @@ class Trainer:
     def isolated(self) -> Iterator[None]:
         """Build and train inside this, so that a user's module is seeded and leaves no trace."""
         with ExitStack() as stack:
-            # A caller's autocast would cache the first step's weights, and blur the penalties.
-            if torch.amp.is_autocast_available(self.device.type):
-                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            # A caller's autocast would blur the penalties, and its cache keep the first weights.
+            if torch.amp.is_autocast_available(kind := self.device.type):
+                stack.enter_context(torch.autocast(kind, enabled=False, cache_enabled=False))
             if self.settings.module is not None:
                 stack.enter_context(borrowed_global_generator(self.generator, self.device))
             yield

@@ -32,8 +32,8 @@ def copy_module(module: nn.Module | Callable[..., nn.Module], **arguments: Any) 
     try:
         own = deep_copy(built)  # a function, too, may hand out layers that the user still holds
     except (TypeError, RuntimeError, copy.Error) as error:
-        own = _build(module, arguments)
-        if set(own.parameters()) & set(built.parameters()):
+        own = built
+        if set(own.parameters()) & set(_build(module, arguments).parameters()):
             raise ValueError(
                 f"module cannot be copied ({error}), and it is never trained in place. Pass a "
                 "function that builds a new one at each call."

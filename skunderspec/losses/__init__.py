@@ -2,11 +2,13 @@
 
 from skunderspec.losses._calibration import CLOvELoss, CLOvERegressionLoss, MMCELoss
 from skunderspec.losses._invariance import CORALLoss, GroupDROLoss, IRMv1Loss, VRExLoss
+from skunderspec.losses._sampler import EnvironmentBatchSampler
 
 __all__ = [
     "CLOvELoss",
     "CLOvERegressionLoss",
     "CORALLoss",
+    "EnvironmentBatchSampler",
     "GroupDROLoss",
     "IRMv1Loss",
     "MMCELoss",
