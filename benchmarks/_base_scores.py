@@ -57,7 +57,7 @@ def _score_folds(data_set: str, model: str, seed: int) -> list[Fold]:
         train, seen = train_test_split(
             others, test_size=0.5, stratify=groups[others], random_state=seed
         )
-        pipeline = make_pipeline(preprocessor, *_model_steps(data_set, model, seed))
+        pipeline = make_pipeline(preprocessor, *model_steps(data_set, model, seed))
         pipeline.fit(X.take(train, axis=0), y[train])
         features, frozen = pipeline[:-1].transform(X), FrozenEstimator(pipeline[-1])
         scored, held_out = Scored(frozen.predict_proba(features), y, groups), groups == left_out
@@ -71,7 +71,7 @@ def _score_folds(data_set: str, model: str, seed: int) -> list[Fold]:
     return folds
 
 
-def _model_steps(data_set: str, model: str, seed: int) -> list[Any]:
+def model_steps(data_set: str, model: str, seed: int) -> list[Any]:
     if model == "logistic":
         return [LogisticRegression(max_iter=1000)]
     reduction = [TruncatedSVD(64, random_state=seed)] if data_set in WIDE_SETS else []

@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING, Any
 from skunderspec._legacy import serve_old_modules
 
 if TYPE_CHECKING:
-    from skunderspec.calibration import RobustIsotonicCalibrator, RobustLogisticCalibrator
+    from skunderspec.calibration import (
+        AdaptedClassifier,
+        RobustIsotonicCalibrator,
+        RobustLogisticCalibrator,
+    )
     from skunderspec.diversity import DiverseEnsembleClassifier
     from skunderspec.invariance import (
         CLOvEClassifier,
@@ -18,6 +22,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0.dev0"
 
 __all__ = [
+    "AdaptedClassifier",
     "CLOvEClassifier",
     "CLOvERegressor",
     "DiverseEnsembleClassifier",
@@ -29,6 +34,7 @@ __all__ = [
 
 # Everything loads on first use, so that people who only calibrate never wait for torch.
 _ESTIMATOR_HOMES = {
+    "AdaptedClassifier": "calibration",
     "CLOvEClassifier": "invariance",
     "CLOvERegressor": "invariance",
     "DiverseEnsembleClassifier": "diversity",

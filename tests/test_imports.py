@@ -40,7 +40,7 @@ print(sorted({"cvxpy", "skorch", "torch"} & set(sys.modules)))
 
 def test_calibrating_loads_no_torch_and_changes_no_setting():
     run = subprocess.run([sys.executable, "-c", CALIBRATE], capture_output=True, text=True)
-    assert run.stdout.strip() == "['cvxpy']", run.stderr
+    assert run.stdout.strip() == "[]", run.stderr
 
 
 def test_names_load_on_first_use():

@@ -13,15 +13,25 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 
+from skunderspec._columns import naming_text_columns
 from skunderspec._parameters import AUTO, Rule, check_parameter, integer, one_of
 from skunderspec._saving import Saved
+from skunderspec._score_columns import are_probabilities, read_scores
+from skunderspec._tensors import from_tensor
+from skunderspec.calibration import _libraries
 
 # Room for rounding in a model that computes in half precision.
 _SUM_TOLERANCE = 1e-2
+_TINY = np.finfo(np.float64).tiny
 
 
 def _returns_logits(adapter: ModelAdapter) -> bool:
-    return adapter.output == "logit" or (adapter.output == "auto" and _is_module(adapter.model))
+    model = adapter.model
+    if adapter.output != "auto":
+        return adapter.output == "logit"
+    if _is_module(model):
+        return not (_libraries.is_keras(model) and _libraries.keras_gives_probabilities(model))
+    return hasattr(model, "decision_function") and not hasattr(model, "predict_proba")
 
 
 def _is_module(model: Any) -> bool:
@@ -41,14 +51,17 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
     Parameters
     ----------
     model : object
-        An XGBoost or LightGBM ``Booster``, a ``torch.nn.Module``, a function of ``X``, or any
-        object with a ``predict`` method. It returns scores of shape (n_samples,) or
-        (n_samples, 1) for the second of two classes, or else (n_samples, n_classes).
+        An XGBoost or LightGBM ``Booster``, a ``torch.nn.Module``, a Keras model, a classifier, a
+        function of ``X``, or any object with a ``predict`` method. It returns scores of shape
+        (n_samples,) or (n_samples, 1) for the second of two classes, or else (n_samples,
+        n_classes). A Booster that stopped early uses the trees up to its best round.
     classes : array-like of shape (n_classes,), default=(0, 1)
-        The labels, in the order of the model's columns.
+        The labels, in the order of the model's columns. Where the model has the same labels in
+        another order, they are matched by name. The default gives way to a model's ``classes_``.
     output : {"auto", "probability", "logit"}, default="auto"
-        What the model returns. "auto" means logits from a torch module and probabilities from
-        anything else. Use "logit" for any unbounded score.
+        What the model returns. "auto" means logits from a torch module, unless its last layer is a
+        sigmoid or a softmax, and from a classifier with only ``decision_function``. It means
+        probabilities from anything else. Use "logit" for any unbounded score.
     batch_size : int, default=1024
         The rows that a torch module gets at once. It runs in evaluation mode, without gradients,
         on its own device. Other models get ``X`` whole and untouched.
@@ -71,7 +84,9 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
     _rules = {  # noqa: RUF012
         "model": Rule(
             "a Booster, a torch module, a function or an object with a predict method",
-            lambda value: callable(value) or hasattr(value, "predict"),
+            lambda value: (
+                callable(value) or hasattr(value, "predict") or hasattr(value, "predict_proba")
+            ),
         ),
         "classes": Rule("a list of two or more distinct labels", _are_classes),
         "output": AUTO | one_of("probability", "logit"),
@@ -93,6 +108,8 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
 
     @property
     def classes_(self) -> np.ndarray:
+        if isinstance(self.classes, tuple) and self.classes == (0, 1):
+            return np.asarray(getattr(self.model, "classes_", self.classes))
         return np.asarray(self.classes)
 
     def fit(self, X: Any = None, y: Any = None) -> Self:
@@ -116,12 +133,15 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
             return softmax(logits, axis=1) if logits.ndim == 2 else expit(np.c_[-logits, logits])
         scores = self._scores(X)
         probabilities = np.hstack([1 - scores, scores]) if scores.shape[1] == 1 else scores
-        if probabilities.min() < 0 or np.abs(probabilities.sum(axis=1) - 1).max() > _SUM_TOLERANCE:
+        sums = probabilities.sum(axis=1)
+        if np.isfinite(sums).all() and (
+            not are_probabilities(probabilities) or np.abs(sums - 1).max() > _SUM_TOLERANCE
+        ):
             raise ValueError(
                 f"The model returned scores from {scores.min():.3g} to {scores.max():.3g} that "
                 'are not probabilities. Pass output="logit" to ModelAdapter.'
             )
-        return probabilities
+        return probabilities.clip(0, 1)
 
     def predict(self, X: Any) -> np.ndarray:
         """The most probable class of each row, of shape (n_samples,)."""
@@ -129,22 +149,45 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         self.fit()
-        scores = np.asarray(self._run(X), dtype=np.float64)
-        n_classes = len(self.classes_)
+        with naming_text_columns(X):
+            output = from_tensor(self._run(X))
+        scores, n_classes = np.asarray(output, dtype=np.float64), len(self.classes_)
         if scores.shape[1:] not in ([(), (1,), (2,)] if n_classes == 2 else [(n_classes,)]):
             raise ValueError(
                 f"The model returned scores of shape {scores.shape}, but classes has {n_classes} "
                 "labels. Pass ModelAdapter the label of each column, as in classes=range(3)."
             )
-        return scores.reshape(len(scores), -1)
+        scores = read_scores(output, self.classes_, "the model's output").reshape(len(scores), -1)
+        columns = _libraries.columns_of_classes(self.model, self.classes_)
+        if columns is None:
+            return scores
+        if scores.shape[1] == 1:
+            scores = np.hstack([0 * scores if _returns_logits(self) else 1 - scores, scores])
+        return scores[:, columns]
 
     def _run(self, X: Any) -> ArrayLike:
-        if _is_module(self.model):
-            return _run_module(self.model, X, self.batch_size)
-        # XGBoost's Booster.predict takes only a DMatrix.
-        if hasattr(self.model, "inplace_predict") and not hasattr(X, "num_row"):
-            return self.model.inplace_predict(X)
-        return getattr(self.model, "predict", self.model)(X)
+        model = self.model
+        _libraries.check_feature_order(model, X)
+        if _libraries.is_keras(model):
+            return _libraries.predict_keras(model, X, self.batch_size)
+        if _is_module(model):
+            return _run_module(model, X, self.batch_size)
+        if _libraries.is_xgboost_booster(model):
+            return _libraries.predict_xgboost(model, X)
+        if hasattr(model, "decision_function") and _returns_logits(self):
+            return _libraries.decision_function(model, X)
+        if hasattr(model, "predict_proba"):
+            probabilities = model.predict_proba(X)
+            return (
+                np.log(np.clip(probabilities, _TINY, 1)) if _returns_logits(self) else probabilities
+            )
+        if hasattr(model, "classes_"):
+            raise ValueError(
+                f"This {type(model).__name__} has neither predict_proba nor decision_function, so "
+                "it gives labels and no scores. Pass a classifier that has one, in "
+                "sklearn.frozen.FrozenEstimator, or pass model.predict to calibrate its labels."
+            )
+        return getattr(model, "predict", model)(X)
 
     def __sklearn_clone__(self) -> Self:
         return type(self)(**self.get_params(deep=False))

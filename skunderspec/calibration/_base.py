@@ -17,15 +17,12 @@ from sklearn.base import (
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils import Tags, get_tags
 from sklearn.utils.metadata_routing import MetadataRouter
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._parameters import N_JOBS, NONE, Rule, fit_method, integer, one_of
 from skunderspec._saving import Saved
-from skunderspec._validation import check_groups
-from skunderspec.calibration import _json, _scores, _warnings
-from skunderspec.calibration._routing import build_router, check_inputs
+from skunderspec.calibration import _json, _scores, _sources, _warnings
 from skunderspec.calibration._scores import CalibrationRows
-from skunderspec.calibration._sources import score_rows
 
 # Dual weights below this are the solver's rounding.
 _BINDING_WEIGHT = 1e-5
@@ -40,8 +37,19 @@ def _is_splitter(value: Any) -> bool:
     return not isinstance(value, str) and (hasattr(value, "split") or isinstance(value, Iterable))
 
 
-def _has_columns(X: Any) -> bool:
-    return len(getattr(X, "shape", ())) > 1
+CLASSIFIER = Rule(
+    "a classifier with predict_proba or decision_function (wrap a Booster, a torch module or a "
+    "function in skunderspec.calibration.ModelAdapter)",
+    _is_classifier,
+)
+
+
+def accept_what_it_does(model: Any, tags: Tags) -> Tags:
+    """X reaches the model untouched, so the model decides about sparse rows and NaN."""
+    if hasattr(model, "__sklearn_tags__"):
+        accepted = get_tags(model).input_tags
+        tags.input_tags.sparse, tags.input_tags.allow_nan = accepted.sparse, accepted.allow_nan
+    return tags
 
 
 class BaseCalibrator(
@@ -56,12 +64,7 @@ class BaseCalibrator(
 
     __metadata_request__fit: ClassVar = {"groups": True}
     _rules: ClassVar[dict[str, Rule]] = {
-        "estimator": one_of(None, "precomputed")
-        | Rule(
-            "a classifier with predict_proba or decision_function (wrap a Booster, a torch "
-            "module or a function in skunderspec.calibration.ModelAdapter)",
-            _is_classifier,
-        ),
+        "estimator": one_of(None, "precomputed") | CLASSIFIER,
         "cv": NONE | integer(2) | Rule("a splitter or a list of splits", _is_splitter),
         "n_jobs": N_JOBS,
     }
@@ -117,18 +120,14 @@ class BaseCalibrator(
         self : object
             The fitted calibrator.
         """
-        inputs = check_inputs(self, y, sample_weight, groups, fit_params)
-        model, rows = score_rows(self, X, inputs, check_groups(inputs.groups, inputs.weights))
-        return self._fit_rows(rows)._attach(model, X)
+        model, rows = _sources.score_rows(self, X, y, sample_weight, groups, fit_params)
+        _sources.keep_source(self, model, X)
+        return self._fit_rows(rows)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated probabilities, of shape (n_samples, n_classes). No site label is needed."""
+        """Calibrated probabilities, of shape (n_samples, n_classes). They need no groups."""
         check_is_fitted(self)
-        if self._has_own_feature_names() and _has_columns(X):
-            validate_data(self, X, reset=False, skip_check_array=True)
-        if self.estimator_ is None:
-            return self.calibrate(X)
-        return self.calibrate(_scores.model_scores(self.estimator_, X))
+        return self.calibrate(_sources.new_scores(self, X))
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the highest calibrated probability, of shape (n_samples,)."""
@@ -145,7 +144,8 @@ class BaseCalibrator(
         Parameters
         ----------
         scores : array-like of shape (n_samples, n_classes), or (n_samples,) for two classes
-            Probabilities or logits, as ``score_type_`` says.
+            Probabilities or logits, as ``score_type_`` says. Columns that are named for the
+            classes are matched by name, and others are in the order of ``classes_``.
 
         Returns
         -------
@@ -153,7 +153,7 @@ class BaseCalibrator(
             The calibrated probabilities.
         """
         check_is_fitted(self)
-        checked = _scores.check_scores(scores)
+        checked = _scores.check_scores(scores, self.classes_)
         reduced = _scores.reduce_columns(checked, self.score_type_, len(self.classes_))
         if self.score_type_ == "probability":
             _warnings.warn_unless_probabilities(reduced)
@@ -197,22 +197,6 @@ class BaseCalibrator(
         self._fit_map(rows)
         return self
 
-    def _attach(self, model: Any, X: Any) -> Self:
-        """Keep the model, and what is known about the columns of ``X``."""
-        self.estimator_ = model
-        if hasattr(model, "n_features_in_"):
-            self.n_features_in_ = model.n_features_in_
-            if hasattr(model, "feature_names_in_"):
-                self.feature_names_in_ = model.feature_names_in_
-        elif _has_columns(X):
-            validate_data(self, X, skip_check_array=True)
-        return self
-
-    def _has_own_feature_names(self) -> bool:
-        """Whether the names are for this class to check, since no model does."""
-        model_checks = hasattr(self.estimator_, "feature_names_in_")
-        return hasattr(self, "feature_names_in_") and not model_checks
-
     @property
     def _n_features_out(self) -> int:
         return len(self.classes_)
@@ -220,12 +204,8 @@ class BaseCalibrator(
     def get_metadata_routing(self) -> MetadataRouter:
         """How ``fit`` shares metadata between itself, an unfitted model and the splitter."""
         request = super().get_metadata_routing()
-        return build_router(type(self).__name__, request, self.estimator, self.cv)
+        return _sources.build_router(type(self).__name__, request, self.estimator, self.cv)
 
     def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
         model = LogisticRegression() if self.estimator is None else self.estimator
-        if hasattr(model, "__sklearn_tags__"):
-            accepted = get_tags(model).input_tags
-            tags.input_tags.sparse, tags.input_tags.allow_nan = accepted.sparse, accepted.allow_nan
-        return tags
+        return accept_what_it_does(model, super().__sklearn_tags__())

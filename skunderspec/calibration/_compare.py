@@ -1,10 +1,10 @@
-"""Which recalibration, if any, would hold at a site that it has not seen."""
+"""Which recalibration, if any, would hold in an environment that it has not seen."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -14,16 +14,17 @@ from sklearn.base import clone
 from sklearn.model_selection import GroupKFold
 from sklearn.utils.parallel import Parallel, delayed
 
-from skunderspec._parameters import NONE, Rule, check_parameter, number
+from skunderspec._parameters import check_parameter, number
 from skunderspec._saving import Saved
-from skunderspec._validation import check_groups, encode_groups, quote
+from skunderspec._tensors import from_tensor
+from skunderspec._validation import encode_groups, quote
 from skunderspec.calibration._base import BaseCalibrator
+from skunderspec.calibration._custom import CustomCalibrator, is_method
 from skunderspec.calibration._identity import IdentityCalibrator
 from skunderspec.calibration._isotonic import RobustIsotonicCalibrator
 from skunderspec.calibration._logistic import RobustLogisticCalibrator
-from skunderspec.calibration._routing import check_inputs
-from skunderspec.calibration._scores import CalibrationRows, to_probabilities
-from skunderspec.calibration._sources import score_rows
+from skunderspec.calibration._scores import CalibrationRows, to_distribution, to_probabilities
+from skunderspec.calibration._sources import keep_source, score_rows
 from skunderspec.metrics import expected_calibration_error
 
 _MAX_FOLDS = 50
@@ -52,10 +53,6 @@ _CANDIDATES: dict[str, BaseCalibrator] = {
         for objective in _ROBUST
     },
 }
-_CANDIDATE_NAMES = Rule(
-    f"a list of names among {quote(_CANDIDATES, len(_CANDIDATES))}",
-    lambda value: isinstance(value, list | tuple) and set(map(str, value)) <= set(_CANDIDATES),
-)
 
 
 class _Scores(NamedTuple):
@@ -140,8 +137,9 @@ def compare_calibrators(
     *,
     groups: ArrayLike,
     sample_weight: ArrayLike | None = None,
-    candidates: Sequence[str] | None = None,
+    candidates: Sequence[Any] | Mapping[str, Any] | None = None,
     evidence: float = 1.0,
+    min_gain: float = 0.0,
     cv: Any = None,
     params: Mapping[str, Any] | None = None,
     n_jobs: int | None = None,
@@ -166,16 +164,22 @@ def compare_calibrators(
         The environment of each row. At least two are needed.
     sample_weight : array-like of shape (n_samples,), default=None
         How many times each row counts within its environment.
-    candidates : list of str, default=None
+    candidates : list or dict, default=None
         The rows of the table to compute, beside "none". By default all: "temperature", "sigmoid"
         and "isotonic", each followed by "_balanced", "_regret" or "_brier", and the baselines
-        "sigmoid_pooled" and "isotonic_pooled", which ignore the environments.
+        "sigmoid_pooled" and "isotonic_pooled", which ignore the environments. Your own
+        come after those, so list them from the simplest. Each is a calibrator of this package,
+        whose ``estimator`` is ignored, or any ``method`` of a :class:`CustomCalibrator`. Give it
+        as it is, as a pair (name, candidate), or in a dict by name.
     evidence : float, default=1.0
         Multiplies those three margins. More favours the simpler candidates, and 0 chooses the
         lowest mean.
+    min_gain : float, default=0.0
+        The smallest fall in the mean Brier score that is worth a change. With many rows, a gain
+        can be certain and still too small to matter.
     cv : int, splitter or list of splits, default=None
         How to cross-fit an unfitted classifier, which happens once. None means up to 5 folds of
-        whole environments, so that no model scores a site that it was trained on.
+        whole environments, so that no model scores one that it was trained on.
     params : dict, default=None
         Arguments for the ``fit`` of an unfitted classifier, or any routed metadata.
     n_jobs : int, default=None
@@ -198,10 +202,12 @@ def compare_calibrators(
     >>> compare_calibrators("precomputed", 3 * logits, y, groups=sites).best_name
     'temperature_balanced'
     """
-    check_parameter("candidates", candidates, NONE | _CANDIDATE_NAMES)
+    named = _name_candidates(list(_CANDIDATES) if candidates is None else candidates)
     check_parameter("evidence", evidence, number(0))
-    names = [name for name in _CANDIDATES if candidates is None or name in ("none", *candidates)]
-    environments = [] if groups is None else encode_groups(groups, np.asarray(y).size).names
+    check_parameter("min_gain", min_gain, number(0))
+    environments = (
+        [] if groups is None else encode_groups(groups, np.asarray(from_tensor(y)).size).names
+    )
     _require_two(environments)
     if cv is None:
         cv = GroupKFold(min(len(environments), _MODEL_FOLDS))
@@ -210,13 +216,58 @@ def compare_calibrators(
         check_parameter(name, value, BaseCalibrator._rules[name])
 
     scorer = IdentityCalibrator(**source)
-    inputs = check_inputs(scorer, y, sample_weight, groups, dict(params or {}))
-    model, rows = score_rows(scorer, X, inputs, check_groups(inputs.groups, inputs.weights))
+    model, rows = score_rows(scorer, X, y, sample_weight, groups, dict(params or {}))
     _require_two(rows.environments)
-    scores = _held_out_scores(names, rows, n_jobs)
-    best_name = names[_choose(_Scores(*scores), evidence)]
-    best = clone(_CANDIDATES[best_name]).set_params(**source)._fit_rows(rows)._attach(model, X)
+    names, scores = list(named), _held_out_scores(list(named.values()), rows, n_jobs)
+    best_name = names[_choose(_Scores(*scores), evidence, min_gain)]
+    best = clone(named[best_name]).set_params(**source)._fit_rows(rows)
+    keep_source(best, model, X)
     return CalibratorComparison(best_name, best, names, scores)
+
+
+def _name_candidates(candidates: Any) -> dict[str, BaseCalibrator]:
+    """ "none", the built-in candidates that were asked for, and then the user's own."""
+    entries = list(candidates.items()) if isinstance(candidates, Mapping) else candidates
+    if not isinstance(entries, list | tuple):
+        _refuse_candidate(candidates)
+    asked = {"none", *(entry for entry in entries if isinstance(entry, str))}
+    named = {name: calibrator for name, calibrator in _CANDIDATES.items() if name in asked}
+    for entry in entries:
+        if isinstance(entry, str) and entry in named:
+            continue
+        is_pair = isinstance(entry, tuple) and len(entry) == 2 and isinstance(entry[0], str)
+        name, candidate = entry if is_pair else (" ".join(repr(entry).split()), entry)
+        if name in named:
+            raise ValueError(f"Two candidates are named {name!r}. Pass pairs (name, candidate).")
+        named[name] = _as_calibrator(candidate)
+    return named
+
+
+def _as_calibrator(candidate: Any) -> BaseCalibrator:
+    if isinstance(candidate, str) and candidate in _CANDIDATES:
+        return _CANDIDATES[candidate]
+    if not is_method(candidate):
+        _refuse_candidate(candidate)
+    if not isinstance(candidate, BaseCalibrator):
+        return CustomCalibrator(method=candidate)
+    calibrator = clone(candidate).set_params(estimator="precomputed")
+    for name, rule in calibrator._rules.items():
+        owner = f"The {name} parameter of {type(calibrator).__name__}"
+        check_parameter(owner, getattr(calibrator, name), rule)
+    # The folds call neither method, so a subclass that changes one must be run as a whole.
+    if any(
+        getattr(type(calibrator), name) is not getattr(BaseCalibrator, name)
+        for name in ("fit", "predict_proba")
+    ):
+        return CustomCalibrator(method=calibrator)
+    return calibrator
+
+
+def _refuse_candidate(value: Any) -> NoReturn:
+    raise ValueError(
+        "candidates must be a list or a dict of calibrators, of estimators that are fitted to "
+        f"scores, or of names among {quote(_CANDIDATES, len(_CANDIDATES))}; got {value!r}."
+    )
 
 
 def _require_two(environments: Any) -> None:
@@ -228,28 +279,35 @@ def _require_two(environments: Any) -> None:
         )
 
 
-def _held_out_scores(names: list[str], rows: CalibrationRows, n_jobs: int | None) -> np.ndarray:
+def _held_out_scores(
+    candidates: list[BaseCalibrator], rows: CalibrationRows, n_jobs: int | None
+) -> np.ndarray:
     fold_of = np.arange(len(rows.environments)) % _MAX_FOLDS
-    by_fold = Parallel(n_jobs=n_jobs)(
-        delayed(_score_fold)(names, rows, fold_of == fold) for fold in np.unique(fold_of)
+    # The first fold computes the summaries of the rows that all others use.
+    by_fold = [_score_fold(candidates, rows, fold_of == 0)]
+    by_fold += Parallel(n_jobs=n_jobs)(
+        delayed(_score_fold)(candidates, rows, fold_of == fold) for fold in np.unique(fold_of)[1:]
     )
-    scores = np.empty((len(_Scores._fields), len(fold_of), len(names)))
+    scores = np.empty((len(_Scores._fields), len(fold_of), len(candidates)))
     scores[:, np.argsort(fold_of, kind="stable")] = np.concatenate(by_fold, axis=1)
     return scores
 
 
-def _score_fold(names: list[str], rows: CalibrationRows, is_left_out: np.ndarray) -> np.ndarray:
-    seen = rows.take(~is_left_out[rows.codes])
-    calibrators = [clone(_CANDIDATES[name])._fit_rows(seen) for name in names]
-    held_out = (rows.take(rows.codes == code) for code in np.flatnonzero(is_left_out))
+def _score_fold(
+    candidates: list[BaseCalibrator], rows: CalibrationRows, is_left_out: np.ndarray
+) -> np.ndarray:
+    seen = rows.fold(~is_left_out)
+    calibrators = [type(each)(**each.get_params(deep=False))._fit_rows(seen) for each in candidates]
+    held_out = rows.take(is_left_out[rows.codes]).each_environment()
     return np.stack([_score_site(calibrators, site) for site in held_out], axis=1)
 
 
 def _score_site(calibrators: list[BaseCalibrator], site: CalibrationRows) -> _Scores:
     shares, events, labels = site.shares, site.events, np.arange(len(site.classes))
+    named = None if len(labels) == 2 else labels  # 0 and 1 are checked faster unnamed
     raw, scores = to_probabilities(site.scores, site.score_type), []
     for calibrator in calibrators:
-        p = calibrator.calibrate(site.scores)
+        p = to_distribution(calibrator._apply_map(site.scores))
         mapped = p[:, -events.shape[1] :]
         # A row's change in squared error depends on its label only through -2 * moved[label].
         moved = mapped - raw
@@ -257,7 +315,7 @@ def _score_site(calibrators: list[BaseCalibrator], site: CalibrationRows) -> _Sc
         scores.append(
             [
                 shares @ ((mapped - events) ** 2).sum(axis=1),
-                expected_calibration_error(site.labels, p, labels=labels, sample_weight=shares),
+                expected_calibration_error(site.labels, p, labels=named, sample_weight=shares),
                 shares @ (p.argmax(axis=1) == site.labels),
                 shares @ variances / site.weights.sum(),
             ]
@@ -269,11 +327,11 @@ def _standard_error(values: np.ndarray) -> np.ndarray:
     return values.std(axis=0, ddof=1) / np.sqrt(len(values))
 
 
-def _choose(scores: _Scores, evidence: float) -> int:
+def _choose(scores: _Scores, evidence: float, min_gain: float) -> int:
     """The first candidate that clearly beats "none", and that no other such one clearly beats."""
     change, change_se = scores.changes.mean(axis=0), _standard_error(scores.changes)
     margin = np.maximum(_LUCK_MARGIN * scores.change_noise, _SITE_MARGIN * change_se)
-    qualified = np.flatnonzero(change < -evidence * margin - _ROUNDING)
+    qualified = np.flatnonzero(change < -np.maximum(evidence * margin, min_gain) - _ROUNDING)
     if not len(qualified):
         return 0
     best = qualified[change[qualified].argmin()]

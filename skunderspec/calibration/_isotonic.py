@@ -9,9 +9,14 @@ from skunderspec._parameters import AUTO, BOOLEAN, Rule, integer, number
 from skunderspec.calibration._base import BaseCalibrator
 from skunderspec.calibration._json import Document
 from skunderspec.calibration._objectives import OBJECTIVE, OBJECTIVES, Objective
-from skunderspec.calibration._scores import CalibrationRows, to_probabilities
-from skunderspec.calibration._smoothing import smoothed_knots, strictly_increasing
-from skunderspec.calibration._solver import solve, with_tie_break
+from skunderspec.calibration._scores import (
+    CalibrationRows,
+    interpolate,
+    to_probabilities,
+    without_tiny,
+)
+from skunderspec.calibration._smoothing import sharpened, smoothed_knots, strictly_increasing
+from skunderspec.calibration._solver import Solution, solve, with_tie_break
 from skunderspec.calibration._sorted_rows import SortedRows
 
 
@@ -43,13 +48,15 @@ class RobustIsotonicCalibrator(BaseCalibrator):
         a small one cannot decide the map by chance.
     smoothing : float in [0, 1] or "auto", default="auto"
         How far to move the steps towards their nearest sigmoid. "auto" goes as far as sampling
-        noise explains the distance between the two, and half way at most.
+        noise explains the distance between the two, and half way at most. With several classes it
+        also restores the confidence that smoothing and renormalising take away.
     min_probability : float in [0, 0.5] or "auto", default="auto"
         The maps stay this far from 0 and 1. "auto" is half a row's worth, ``0.5 / (n + 1)``,
         shared among the other classes.
     preserve_ranking : bool, default=False
-        Tilt the maps by at most 0.001, so that they have no plateau, inside or outside the range
-        of the calibration scores. With two classes the AUC is then the model's.
+        Tilt the maps by at most 0.001, and less for rare events, so that they have no plateau,
+        inside or outside the range of the calibration scores. With two classes the AUC is then
+        the model's.
     tol : float, default=1e-7
         The duality gap at which the solver stops.
     max_iter : int, default=50
@@ -85,11 +92,11 @@ class RobustIsotonicCalibrator(BaseCalibrator):
     See Also
     --------
     RobustLogisticCalibrator : The same objectives with one or two parameters per map.
-    skunderspec.calibration.compare_calibrators : Whether any recalibration holds at a new site.
+    skunderspec.calibration.compare_calibrators : Whether recalibration holds up elsewhere.
 
     Examples
     --------
-    A large site and a small one, where the same score means a lower and a higher risk:
+    A large environment and a small one, where the same score means a lower and a higher risk:
 
     >>> import numpy as np
     >>> from skunderspec import RobustIsotonicCalibrator
@@ -98,7 +105,7 @@ class RobustIsotonicCalibrator(BaseCalibrator):
     >>> scores = rng.uniform(size=10_000)
     >>> y = rng.uniform(size=10_000) < np.where(sites == "large", scores**2, scores**0.5)
     >>> calibrator = RobustIsotonicCalibrator("precomputed").fit(scores, y, groups=sites)
-    >>> calibrator.predict_proba([0.5]).round(1)  # pooling would follow the large site, to 0.3
+    >>> calibrator.predict_proba([0.5]).round(1)  # pooling would follow the large one, to 0.3
     array([[0.4, 0.6]])
     >>> calibrator.binding_environments_.tolist()
     ['small', 'large']
@@ -140,21 +147,23 @@ class RobustIsotonicCalibrator(BaseCalibrator):
         self.n_jobs = n_jobs
 
     def _fit_map(self, rows: CalibrationRows) -> None:
-        scores, score_type = self._map_inputs(rows.scores)
         objective = Objective(self.objective, rows.sizes, self.shrinkage)
-        events, shares = rows.events, rows.shares
-        columns = {
-            k: SortedRows(scores[:, k], events[:, k], rows.codes, shares) for k in rows.fittable
-        }
-        solution = solve(list(columns.values()), objective, tol=self.tol, max_iter=self.max_iter)
+        columns = {k: rows.summary(_sorted_column, k) for k in rows.fittable}
+        solution = _solve(rows, self.objective, self.shrinkage, self.tol, self.max_iter)
         self.environment_weights_ = solution.environment_weights
         self.duality_gap_, self.n_iter_ = solution.duality_gap, solution.n_iter
 
         weights = objective.spread(with_tie_break(solution.environment_weights))
-        maps = [_unchanged(score_type)] * scores.shape[1]
+        n_maps = rows.scores.shape[1]
+        score_type = rows.score_type if n_maps == 1 else "probability"
+        maps = [_unchanged(score_type)] * n_maps
         for (k, column), steps in zip(columns.items(), solution.steps, strict=True):
             maps[k] = smoothed_knots(
                 column, steps, score_type, self.smoothing, weights, objective.sizes
+            )
+        if self.smoothing == "auto" and len(columns) > 2:
+            maps = sharpened(
+                maps, rows.summary(_inputs_of), rows.events, rows.shares * weights[rows.codes]
             )
 
         floor = self.min_probability
@@ -162,18 +171,15 @@ class RobustIsotonicCalibrator(BaseCalibrator):
             floor = 0.5 / (objective.sizes.sum() + 1) / (len(rows.classes) - 1)
         maps = [(knots, values.clip(floor, 1 - floor)) for knots, values in maps]
         if self.preserve_ranking:
-            maps = [strictly_increasing(*pair) for pair in maps]
+            rates = (rows.weights @ rows.events + 0.5) / (rows.weights.sum() + 1)
+            maps = [
+                strictly_increasing(*pair, rate) for pair, rate in zip(maps, rates, strict=True)
+            ]
         self.knots_, self.knot_values_ = map(list, zip(*maps, strict=True))
 
-    def _map_inputs(self, scores: np.ndarray) -> tuple[np.ndarray, str]:
-        """One class's logit means nothing without the others', so several go through softmax."""
-        if scores.shape[1] > 1 and self.score_type_ == "logit":
-            return to_probabilities(scores, "logit"), "probability"
-        return scores, self.score_type_
-
     def _apply_map(self, scores: np.ndarray) -> np.ndarray:
-        columns = self._map_inputs(scores)[0].T
-        return np.column_stack(list(map(np.interp, columns, self.knots_, self.knot_values_)))
+        columns = _map_inputs(scores, self.score_type_).T
+        return np.column_stack(list(map(interpolate, columns, self.knots_, self.knot_values_)))
 
     def _write_map(self) -> dict[str, Any]:
         maps = [
@@ -194,6 +200,43 @@ class RobustIsotonicCalibrator(BaseCalibrator):
                 entry.reject("values", "non-decreasing and between 0 and 1")
             self.knots_.append(knots)
             self.knot_values_.append(values)
+
+
+def _map_inputs(scores: np.ndarray, score_type: str) -> np.ndarray:
+    """One class's logit means nothing without the others', so several go through softmax."""
+    if scores.shape[1] > 1 and score_type == "logit":
+        return to_probabilities(scores, "logit")
+    return scores
+
+
+def _inputs_of(rows: CalibrationRows) -> np.ndarray:
+    scores = _map_inputs(rows.scores, rows.score_type)
+    return without_tiny(scores)
+
+
+def _sorted_column(rows: CalibrationRows, k: int) -> SortedRows:
+    if rows.whole:
+        return rows.whole.summary(_sorted_column, k).keep(np.asarray(rows.kept))
+    scores = rows.summary(_inputs_of)[:, k]
+    return SortedRows.sort(scores, rows.events[:, k], rows.codes, rows.shares)
+
+
+def _solve(
+    rows: CalibrationRows, name: str, shrinkage: float, tol: float, max_iter: int
+) -> Solution:
+    objective, offsets, start = Objective(name, rows.sizes, shrinkage), 0 * rows.sizes, None
+    if name == "regret":
+        offsets += sum(rows.by_environment(_lowest_risks, k) for k in rows.fittable)
+    if rows.whole and objective.is_worst_case:
+        whole = rows.whole.summary(_solve, name, shrinkage, tol, max_iter)
+        start = with_tie_break(whole.environment_weights)[rows.kept]
+        start /= start.sum()
+    columns = [rows.summary(_sorted_column, k) for k in rows.fittable]
+    return solve(columns, objective, offsets, tol=tol, max_iter=max_iter, start=start)
+
+
+def _lowest_risks(rows: CalibrationRows, k: int) -> np.ndarray:
+    return rows.summary(_sorted_column, k).lowest_risks()
 
 
 def _unchanged(score_type: str) -> tuple[np.ndarray, np.ndarray]:

@@ -37,7 +37,10 @@ def _plain_labels(labels: np.ndarray) -> list[Any]:
     """Dates, and anything else that JSON has no type for, become text."""
     if labels.dtype.kind in "mM":
         labels = labels.astype(str)
-    return [label if isinstance(label, int | float) else str(label) for label in labels.tolist()]
+    return [
+        label if isinstance(label, bool) or _is_number(label) else str(label)
+        for label in labels.tolist()
+    ]
 
 
 def _refuse_too_long(text: str | bytes) -> None:
@@ -112,7 +115,7 @@ class Document:
             )
         calibrator.estimator_ = None
         calibrator.classes_ = self.labels("classes")
-        if len(set(self.get("classes"))) < max(len(calibrator.classes_), 2):
+        if len(set(calibrator.classes_.tolist())) < max(len(calibrator.classes_), 2):
             self.reject("classes", "two or more distinct labels")
         calibrator.score_type_ = self.choice("score_type", "probability", "logit")
         calibrator.score_range_ = self.numbers("score_range", 2)
@@ -151,6 +154,8 @@ class Document:
         kinds = set(map(type, values)) if isinstance(values, list) else set()
         if not kinds or not kinds <= {str, int, float, bool}:
             self.reject(key, "a list of strings, numbers or booleans")
+        if not all(_is_number(value) for value in values if type(value) in (int, float)):
+            self.reject(key, "free of NaN and infinity")
         return np.array(values, dtype=object if str in kinds else None)
 
     def get(self, key: str) -> Any:

@@ -1,4 +1,4 @@
-"""The calibrator with a sigmoid or a temperature as its map."""
+"""The calibrator with a sigmoid, a temperature or an intercept as its map."""
 
 from typing import Any, ClassVar
 
@@ -9,7 +9,7 @@ from skunderspec._parameters import Rule, integer, number, one_of
 from skunderspec.calibration._base import BaseCalibrator
 from skunderspec.calibration._json import Document
 from skunderspec.calibration._objectives import OBJECTIVE, OBJECTIVES, Objective
-from skunderspec.calibration._scaling import Sigmoids, Temperature, fit_scaling
+from skunderspec.calibration._scaling import FAMILIES, Temperature, fit_scaling
 from skunderspec.calibration._scores import CalibrationRows, centred_logits, one_vs_rest_logits
 
 # The sigmoid of this is the last that float64 tells from 1 with room to renormalise.
@@ -17,7 +17,7 @@ _LARGEST_LOGIT = 35
 
 
 class RobustLogisticCalibrator(BaseCalibrator):
-    """Recalibrate a classifier across environments by sigmoid or temperature scaling.
+    """Recalibrate a classifier across environments by a sigmoid, a temperature or an intercept.
 
     With one or two parameters per map, it needs fewer rows than
     :class:`RobustIsotonicCalibrator`. It minimises the same Brier objectives, and its outputs are
@@ -29,10 +29,11 @@ class RobustLogisticCalibrator(BaseCalibrator):
     ----------
     estimator : classifier, "precomputed" or None, default=None
         The source of the scores, as for :class:`RobustIsotonicCalibrator`.
-    method : {"sigmoid", "temperature"}, default="sigmoid"
+    method : {"sigmoid", "temperature", "intercept"}, default="sigmoid"
         "sigmoid" fits a non-negative slope and an intercept to the logit of each class against
         the rest. "temperature" divides all logits by one number, and never changes the predicted
-        class.
+        class. "intercept" is a sigmoid of slope 1, fitted by the log loss in place of the Brier
+        score: with one environment and two classes, the risks then add up to the events.
     objective : {"balanced", "brier", "regret", "pooled"}, default="balanced"
         The mean of the environments' Brier scores; the worst of them; the worst excess over
         what the same method reaches on an environment alone; or the mean over rows.
@@ -48,7 +49,7 @@ class RobustLogisticCalibrator(BaseCalibrator):
     Attributes
     ----------
     slopes_, intercepts_ : ndarray of shape (1,) for two classes, else (n_classes,)
-        The sigmoids, with ``method="sigmoid"``.
+        The sigmoids, with ``method="sigmoid"`` or ``"intercept"``.
     temperature_ : float
         The divisor of the logits, with ``method="temperature"``.
     environments_ : ndarray of shape (n_environments,)
@@ -75,7 +76,7 @@ class RobustLogisticCalibrator(BaseCalibrator):
     """
 
     _rules: ClassVar[dict[str, Rule]] = BaseCalibrator._rules | {
-        "method": one_of("sigmoid", "temperature"),
+        "method": one_of(*FAMILIES),
         "objective": OBJECTIVE,
         "shrinkage": number(0),
         "max_iter": integer(1),
@@ -102,14 +103,13 @@ class RobustLogisticCalibrator(BaseCalibrator):
 
     def _fit_map(self, rows: CalibrationRows) -> None:
         objective = Objective(self.objective, rows.sizes, self.shrinkage)
-        family = Sigmoids(rows) if self.method == "sigmoid" else Temperature(rows)
-        parameters, self.environment_weights_, self.n_iter_ = fit_scaling(
-            family, rows, objective, self.max_iter
+        family, parameters, self.environment_weights_, self.n_iter_ = fit_scaling(
+            self.method, rows, objective, self.max_iter
         )
-        if isinstance(family, Sigmoids):
-            self.slopes_, self.intercepts_ = family.slopes_and_intercepts(parameters)
-        else:
+        if isinstance(family, Temperature):
             self.temperature_ = family.temperature(parameters)
+        else:
+            self.slopes_, self.intercepts_ = family.slopes_and_intercepts(parameters)
 
     def _apply_map(self, scores: np.ndarray) -> np.ndarray:
         if hasattr(self, "slopes_"):

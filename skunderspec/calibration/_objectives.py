@@ -1,6 +1,7 @@
 """How the environments' Brier scores combine into the one number that a calibrator minimises."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -30,19 +31,23 @@ class Objective:
     def mean_weights(self) -> np.ndarray:
         """The weights of the objectives that average, and where the others start."""
         if self.name == "pooled":
-            return self.sizes / self.sizes.sum()
+            return self._pooled_weights
         return np.full(len(self.sizes), 1 / len(self.sizes))
 
     def shrink(self, risks: np.ndarray) -> np.ndarray:
         """Shrink risks, or anything linear in them, along the first axis."""
-        pooled = np.average(risks, axis=0, weights=self.sizes)
+        pooled = self._pooled_weights @ risks
         return pooled + (self._own_share * (risks - pooled).T).T
 
     def spread(self, weights: np.ndarray) -> np.ndarray:
         """The weights on the plain risks that equal ``weights`` on the shrunk ones."""
         own = weights * self._own_share
-        return own + (weights - own).sum() * self.sizes / self.sizes.sum()
+        return own + (weights - own).sum() * self._pooled_weights
 
-    @property
+    @cached_property
+    def _pooled_weights(self) -> np.ndarray:
+        return self.sizes / self.sizes.sum()
+
+    @cached_property
     def _own_share(self) -> np.ndarray:
         return self.sizes / (self.sizes + (np.inf if self.name == "pooled" else self.shrinkage))

@@ -12,7 +12,7 @@ from skunderspec._parameters import check_parameter, integer, number
 from skunderspec._saving import Saved
 from skunderspec._validation import check_groups, check_labels, check_sample_weight, quote
 from skunderspec.calibration._objectives import OBJECTIVE, Objective
-from skunderspec.calibration._scores import check_scores, distinct
+from skunderspec.calibration._scores import check_scores, distinct, interpolate
 from skunderspec.calibration._solver import solve
 from skunderspec.calibration._sorted_rows import SortedRows
 
@@ -88,8 +88,8 @@ def robust_isotonic_regression(
     ... )
     >>> result.values.round(3)
     array([0.449, 0.449, 0.449, 0.449, 1.   , 1.   ])
-    >>> result.duality_gap < 1e-7
-    True
+    >>> print(f"{result.objective:.4f}, with a gap of {result.duality_gap:.6f}")
+    0.1515, with a gap of 0.000000
     """
     check_parameter("objective", objective, OBJECTIVE)
     check_parameter("tol", tol, number(0, strict=True))
@@ -101,15 +101,16 @@ def robust_isotonic_regression(
 
     sizes = np.bincount(codes, weights)
     kept = slice(None) if weights.all() else weights > 0
-    rows = SortedRows(column[kept], events[kept], codes[kept], (weights / sizes[codes])[kept])
-    solution = solve([rows], Objective(objective, sizes), tol=tol, max_iter=max_iter)
+    rows = SortedRows.sort(column[kept], events[kept], codes[kept], (weights / sizes[codes])[kept])
+    offsets = rows.lowest_risks() if objective == "regret" else np.zeros(len(sizes))
+    solution = solve([rows], Objective(objective, sizes), offsets, tol=tol, max_iter=max_iter)
 
     (steps,) = solution.steps
     if isinstance(kept, slice):
         values = np.empty_like(column)
         values[rows.order] = np.repeat(steps.values, np.diff(steps.edges))
     else:
-        values = np.interp(column, *rows.knots(steps))
+        values = interpolate(column, *rows.knots(steps))
     return RobustIsotonicResult(
         values, solution.objective, solution.duality_gap, names, solution.environment_weights
     )

@@ -1,26 +1,35 @@
-"""Scores: reading them from a model or from ``X``, and moving between probabilities and logits.
+"""Scores: checking them, and moving between probabilities and logits.
 
 Once reduced, scores have one column for two classes and one column per class otherwise.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.special import expit, logit, softmax
-from sklearn.utils import check_array
+from sklearn.utils import assert_all_finite
 
+from skunderspec._columns import check_number_columns
+from skunderspec._score_columns import are_probabilities, read_scores
 from skunderspec._validation import quote
-from skunderspec.calibration._adapter import ModelAdapter
 
 # Probabilities stay this far from 0 and 1 on their way to logits.
 MARGIN = 1e-15
+# Between knots nearer to 0 than this, the slope that numpy.interp computes can overflow.
+_SMALLEST_KNOT = 2.0**-960
+
+Summary = TypeVar("Summary")
 
 
-class CalibrationRows(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CalibrationRows:
     """All that a map is fitted on. Every weight is positive and every environment has rows."""
 
     scores: np.ndarray  # (n_samples, n_maps)
@@ -30,27 +39,31 @@ class CalibrationRows(NamedTuple):
     weights: np.ndarray
     environments: np.ndarray
     codes: np.ndarray  # positions in environments
+    # In a fold of a comparison: all the rows, and which of their environments these are.
+    whole: CalibrationRows | None = None
+    kept: np.ndarray | slice = field(default_factory=lambda: slice(None))
+    _summaries: dict[Any, Any] = field(default_factory=dict, init=False)
 
-    @property
+    @cached_property
     def events(self) -> np.ndarray:
         """Whether each row belongs to the class of each column, (n_samples, n_maps)."""
         return self.labels[:, None] == np.arange(len(self.classes))[-self.scores.shape[1] :]
 
-    @property
+    @cached_property
     def has_class(self) -> np.ndarray:
         return np.bincount(self.labels, minlength=len(self.classes)) > 0
 
-    @property
+    @cached_property
     def fittable(self) -> np.ndarray:
         """The columns whose class has both events and non-events to learn from."""
         return np.flatnonzero(self.has_class[-self.scores.shape[1] :] & (self.has_class.sum() > 1))
 
-    @property
+    @cached_property
     def sizes(self) -> np.ndarray:
         """The number of rows that each environment's weights stand for."""
         return np.bincount(self.codes, self.weights)
 
-    @property
+    @cached_property
     def shares(self) -> np.ndarray:
         """Each row's share of the weight of its environment."""
         return self.weights / self.sizes[self.codes]
@@ -60,36 +73,57 @@ class CalibrationRows(NamedTuple):
         if kept.all():
             return self
         present = np.bincount(self.codes[kept], minlength=len(self.environments)) > 0
-        return self._replace(
+        return replace(
+            self,
             scores=self.scores[kept],
             labels=self.labels[kept],
             weights=self.weights[kept],
             environments=self.environments[present],
             codes=(np.cumsum(present) - 1)[self.codes[kept]],
+            whole=None,
+            kept=slice(None),
         )
 
+    def fold(self, kept: np.ndarray) -> CalibrationRows:
+        """The environments in a boolean mask, which share the summaries of all the rows."""
+        return replace(self.take(kept[self.codes]), whole=self, kept=kept)
 
-def model_score_type(model: Any) -> str:
-    """Probabilities where the model has them, unless they would only round off its logits."""
-    if isinstance(model, ModelAdapter) and hasattr(model, "decision_function"):
-        return "logit"
-    return "probability" if hasattr(model, "predict_proba") else "logit"
+    def each_environment(self) -> Iterator[CalibrationRows]:
+        order = np.argsort(self.codes, kind="stable")
+        for code, at in enumerate(np.split(order, np.cumsum(np.bincount(self.codes))[:-1])):
+            columns = self.scores[at], self.score_type, self.classes, self.labels[at]
+            name = self.environments[code : code + 1]
+            yield CalibrationRows(*columns, self.weights[at], name, np.zeros_like(at))
+
+    def summary(self, compute: Callable[..., Summary], *arguments: Any) -> Summary:
+        """``compute(self, *arguments)``, which runs once however many maps ask for it."""
+        if (compute, arguments) not in self._summaries:
+            self._summaries[compute, arguments] = compute(self, *arguments)
+        return self._summaries[compute, arguments]
+
+    def by_environment(self, compute: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray:
+        """A summary with a row per environment that depends on no other: folds can share it."""
+        return (self.whole or self).summary(compute, *arguments)[self.kept]
 
 
-def model_scores(model: Any, X: Any) -> np.ndarray:
-    uses_logits = model_score_type(model) == "logit"
-    scores = model.decision_function(X) if uses_logits else model.predict_proba(X)
-    return check_scores(scores, "the model's output")
-
-
-def check_scores(scores: ArrayLike, name: str = "scores") -> np.ndarray:
-    """Return finite float64 scores with two dimensions."""
-    checked = check_array(scores, ensure_2d=False, dtype=np.float64, input_name=name)
+def check_scores(
+    scores: ArrayLike, classes: np.ndarray | None = None, name: str = "scores"
+) -> np.ndarray:
+    """Return finite float64 scores with two dimensions, named columns in the order of classes."""
+    checked = read_scores(check_number_columns(scores, name), classes, name)
+    assert_all_finite(checked, input_name=name)
     return checked.reshape(len(checked), -1)
 
 
+def column_order(names: Any, classes: np.ndarray) -> np.ndarray:
+    """The column of each class, among columns with these names."""
+    return read_scores(pd.DataFrame([range(len(names))], columns=names), classes)[0].astype(int)
+
+
 def guess_score_type(scores: np.ndarray) -> str:
-    return "probability" if scores.min() >= 0 and scores.max() <= 1 else "logit"
+    # Scores that lie mostly below 0 are no probabilities, however small they are.
+    is_rounding = scores.min() >= 0 or -scores.min() < scores.max() / 2
+    return "probability" if are_probabilities(scores) and is_rounding else "logit"
 
 
 def distinct(labels: np.ndarray) -> np.ndarray:
@@ -107,7 +141,7 @@ def precomputed_classes(labels: np.ndarray, n_columns: int) -> np.ndarray:
     raise ValueError(
         f"The precomputed scores are for {n_classes} classes, but y holds {len(classes)}: "
         f"{quote(classes)}. Pass one column of scores per class, in sorted order. If a class "
-        "has no rows, give y as column numbers."
+        "has no rows, name the columns for the classes, or give y as column numbers."
     )
 
 
@@ -141,6 +175,20 @@ def centred_logits(scores: np.ndarray, score_type: str) -> np.ndarray:
         return one_vs_rest_logits(scores, score_type)
     logits = scores if score_type == "logit" else np.log(scores.clip(MARGIN, 1))
     return logits - logits.max(axis=1, keepdims=True)
+
+
+def without_tiny(scores: np.ndarray) -> np.ndarray:
+    """Scores that are safe as knots."""
+    is_tiny = (scores > -_SMALLEST_KNOT) & (scores < _SMALLEST_KNOT)
+    return np.where(is_tiny, 0, scores) if scores[is_tiny].any() else scores
+
+
+def interpolate(scores: np.ndarray, knots: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """``np.interp``, with the lower value between two knots so close that it overflows."""
+    mapped = np.interp(scores, knots, values)
+    overflowed = ~np.isfinite(mapped)
+    mapped[overflowed] = values[np.searchsorted(knots, scores[overflowed]) - 1]
+    return mapped.clip(0, 1)
 
 
 def to_distribution(mapped: np.ndarray) -> np.ndarray:

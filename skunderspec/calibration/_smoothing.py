@@ -1,10 +1,10 @@
 """From the steps of an isotonic fit to the knots of a map that holds up on fresh rows."""
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit
 
-from skunderspec.calibration._scores import one_vs_rest_logits
+from skunderspec.calibration._scores import one_vs_rest_logits, to_distribution
 from skunderspec.calibration._sorted_rows import SortedRows, Steps
 
 # Half way to the sigmoid keeps three quarters of what the steps gain on the calibration rows.
@@ -12,7 +12,11 @@ _MOST_AUTO_SMOOTHING = 0.5
 _N_CURVE_KNOTS = 201
 # Keeps the sigmoid's slope finite when the classes are separated.
 _RIDGE = 1e-6
-_RANKING_RISE = 1e-3
+# The tilt's rise: at most this much, and at most this share of the rarer class's frequency.
+_RANKING_RISE, _RANKING_SHARE = 1e-3, 0.02
+_MOST_SHARPENING = 2
+
+Map = tuple[np.ndarray, np.ndarray]  # the knots and their values
 
 
 def smoothed_knots(
@@ -22,7 +26,7 @@ def smoothed_knots(
     smoothing: float | str,
     weights: np.ndarray,
     sizes: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> Map:
     """Move the steps towards their nearest sigmoid, under the environments' ``weights``."""
     step_knots, step_values = column.knots(steps)
     if smoothing == 0 or len(steps.values) == 1:
@@ -52,7 +56,23 @@ def smoothed_knots(
     return knots, np.maximum.accumulate(values)
 
 
-def strictly_increasing(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def sharpened(
+    maps: list[Map], scores: np.ndarray, events: np.ndarray, masses: np.ndarray
+) -> list[Map]:
+    """Raise all maps to the power that gives the lowest Brier score after renormalising.
+
+    Each is fitted alone, so what many unlikely classes get adds up, at the likely one's expense.
+    """
+    mapped = np.column_stack([np.interp(x, *pair) for x, pair in zip(scores.T, maps, strict=True)])
+
+    def brier(power: float) -> float:
+        return masses @ ((to_distribution(mapped**power) - events) ** 2).sum(axis=1)
+
+    power = minimize_scalar(brier, bounds=(1, _MOST_SHARPENING), options={"xatol": 1e-3}).x
+    return [(knots, values**power) for knots, values in maps]
+
+
+def strictly_increasing(knots: np.ndarray, values: np.ndarray, event_rate: float) -> Map:
     """Tilt the map slightly, so that different scores get different values.
 
     Each knot adds the same rise. A ladder of knots over every magnitude, and towards 1, keeps
@@ -62,7 +82,8 @@ def strictly_increasing(knots: np.ndarray, values: np.ndarray) -> tuple[np.ndarr
     spread = np.linspace(knots[0], knots[-1], _N_CURVE_KNOTS)
     tilted = np.unique(np.r_[knots, spread, -ladder, 0, ladder, 1 - ladder[ladder < 1]])
     rise = np.linspace(0, 1, len(tilted) + 2)[1:-1]
-    return tilted, (1 - _RANKING_RISE) * np.interp(tilted, knots, values) + _RANKING_RISE * rise
+    share = min(_RANKING_RISE, _RANKING_SHARE * min(event_rate, 1 - event_rate))
+    return tilted, (1 - share) * np.interp(tilted, knots, values) + share * rise
 
 
 def _curve_knots(low: float, high: float, score_type: str) -> np.ndarray:

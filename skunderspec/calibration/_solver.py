@@ -1,8 +1,8 @@
 """The min-max isotonic problem, solved between a lower and an upper bound.
 
 With weights on the environments the problem is an ordinary isotonic regression, whose value is
-a lower bound. The min-max problem on just the steps found so far is small enough for cvxpy. Its
-value is an upper bound, and its duals are the next weights.
+a lower bound. The min-max problem on just the steps found so far is small. Its value is an upper
+bound, and its duals are the next weights.
 """
 
 import warnings
@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import Bounds, isotonic_regression, minimize
 from sklearn.exceptions import ConvergenceWarning
 
 from skunderspec._warn import warn
@@ -19,8 +20,10 @@ from skunderspec.calibration._sorted_rows import SortedRows, Steps
 # Every environment keeps this much weight, so that where only slack environments have rows the
 # map follows their labels.
 _TIE_BREAK = 1e-8
-# Few environments bind, so only those that were among the worst in some round go to cvxpy.
+# Few environments bind, so the small problem has only those that were once among the worst.
 _NEW_ENVIRONMENTS_PER_ROUND = 25
+# Brings the lower bound's curvature near 1, which is the optimiser's first guess.
+_DUAL_SCALE = 100
 
 
 class Solution(NamedTuple):
@@ -36,20 +39,24 @@ def with_tie_break(weights: np.ndarray) -> np.ndarray:
 
 
 def solve(
-    columns: Sequence[SortedRows], objective: Objective, *, tol: float, max_iter: int
+    columns: Sequence[SortedRows],
+    objective: Objective,
+    offsets: np.ndarray,
+    *,
+    tol: float,
+    max_iter: int,
+    start: np.ndarray | None = None,
 ) -> Solution:
     """Fit a monotone map to each column.
 
-    An environment's risk is the sum of its Brier scores over the columns.
+    An environment's risk is the sum of its Brier scores over the columns, less its offset.
+    ``start`` is a guess at the dual weights of a worst case.
     """
-    offsets = np.zeros(len(objective.sizes))
-    if objective.name == "regret":
-        offsets += sum(column.lowest_risks() for column in columns)
 
     def risks_of(steps: list[Steps]) -> np.ndarray:
         return objective.shrink(sum(map(SortedRows.risks, columns, steps), start=-offsets))
 
-    weights = objective.mean_weights
+    weights = objective.mean_weights if start is None else start
     edges = [column.possible_edges[[0, -1]] for column in columns]
     watched = np.zeros(len(weights), dtype=bool)
     best_steps, upper, lower = [], np.inf, -np.inf
@@ -69,7 +76,14 @@ def solve(
 
         edges = [np.union1d(known, new.edges) for known, new in zip(edges, steps, strict=True)]
         watched[np.argsort(-risks)[:_NEW_ENVIRONMENTS_PER_ROUND]] = True
-        steps, weights = _solve_on_steps(columns, edges, objective, offsets, watched)
+        problem = _on_steps(columns, edges, objective, offsets, watched)
+        values, duals = _ascend(problem, weights[watched], tol) or _solve_cone_program(problem)
+        weights = np.zeros(len(watched))
+        weights[watched] = duals / duals.sum()
+        steps = [
+            Steps(at, np.maximum.accumulate(part).clip(0, 1))
+            for at, part in zip(edges, np.split(values, problem.starts), strict=True)
+        ]
         worst = risks_of(steps).max()
         if worst < upper:
             best_steps, upper = steps, worst
@@ -84,41 +98,85 @@ def solve(
     return Solution(best_steps, float(upper), gap, best_weights, n_iter)
 
 
-def _solve_on_steps(
+class _SmallProblem(NamedTuple):
+    """The risks of the steps' values ``v`` are ``rows @ v**2 - 2 * events @ v + constant``."""
+
+    rows: np.ndarray  # (n_watched, n_steps), the steps of one column after another
+    events: np.ndarray
+    constant: np.ndarray
+    starts: np.ndarray  # the first step of each column but the first
+
+
+def _on_steps(
     columns: Sequence[SortedRows],
     edges: list[np.ndarray],
     objective: Objective,
     offsets: np.ndarray,
     watched: np.ndarray,
-) -> tuple[list[Steps], np.ndarray]:
-    """The min-max maps that rise only at ``edges``, and the environments' dual weights."""
-    import cvxpy as cp  # takes a second, which loading a saved calibrator should not
-
+) -> _SmallProblem:
+    """The problem of maps that rise only at ``edges``."""
     sums = [column.sums(at) for column, at in zip(columns, edges, strict=True)]
     rows, events = (
-        objective.shrink(np.vstack([matrix.toarray() for matrix in matrices]).T)
+        objective.shrink(np.vstack([matrix.toarray() for matrix in matrices]).T)[watched]
         for matrices in zip(*sums, strict=True)
     )
-    constant = events.sum(axis=1) - objective.shrink(offsets)
+    constant = events.sum(axis=1) - objective.shrink(offsets)[watched]
+    return _SmallProblem(rows, events, constant, np.cumsum([len(at) - 1 for at in edges])[:-1])
+
+
+def _ascend(
+    problem: _SmallProblem, weights: np.ndarray, tol: float
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The values and the dual weights, if raising the lower bound closes the gap.
+
+    It is several times faster than the cone program, but stalls where the bound has a kink: at
+    steps in which the binding environments have no rows.
+    """
+    rows, events, constant, starts = problem
+    # Lifting each column above the one before lets one isotonic regression fit them all.
+    lifts = 2 * np.searchsorted(starts, np.arange(rows.shape[1]), side="right")
+
+    def fit(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        positive = weights.clip(0) + _TIE_BREAK / len(weights)
+        masses = (positive @ rows).clip(_TIE_BREAK**4)
+        values = isotonic_regression(positive @ events / masses + lifts, weights=masses).x - lifts
+        return values, rows @ values**2 - 2 * events @ values + constant
+
+    level = fit(weights)[1].max()
+
+    def negative_bound(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        shortfalls = _DUAL_SCALE * (level - fit(weights)[1])
+        return weights @ shortfalls, shortfalls
+
+    weights = minimize(
+        negative_bound,
+        weights,
+        jac=True,
+        method="SLSQP",
+        bounds=Bounds(0, 1),
+        constraints={"type": "eq", "fun": lambda w: w.sum() - 1, "jac": np.ones_like},
+        options={"ftol": 1e-14, "maxiter": 100},
+    ).x.clip(0)
+    values, risks = fit(weights)
+    return (values, weights) if risks.max() - weights @ risks <= tol / 2 else None
+
+
+def _solve_cone_program(problem: _SmallProblem) -> tuple[np.ndarray, np.ndarray]:
+    """The values and the dual weights."""
+    import cvxpy as cp  # takes a second, and most fits never get here
+
+    rows, events, constant, starts = problem
     n_steps = rows.shape[1]
-    starts = np.cumsum([len(at) - 1 for at in edges])[:-1]
     rising = np.setdiff1d(np.arange(1, n_steps), starts)
 
     # With the squares as variables, the risks are linear and all environments share the cones.
     values, squares, worst = cp.Variable(n_steps), cp.Variable(n_steps), cp.Variable()
-    bound = rows[watched] @ squares - 2 * events[watched] @ values + constant[watched] <= worst
+    bound = rows @ squares - 2 * events @ values + constant <= worst
     # Older cvxpy refuses an empty constraint.
     monotone = [values[rising - 1] <= values[rising]] if len(rising) else []
-    problem = cp.Problem(cp.Minimize(worst), [bound, *monotone, values**2 <= squares, squares <= 1])
+    program = cp.Problem(cp.Minimize(worst), [bound, *monotone, values**2 <= squares, squares <= 1])
     with warnings.catch_warnings():
         # The duality gap, computed outside cvxpy, is the judge of accuracy.
         warnings.filterwarnings("ignore", "Solution may be inaccurate")
-        problem.solve(solver=cp.CLARABEL, tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10)
-
-    weights = np.zeros(len(watched))
-    weights[watched] = np.maximum(bound.dual_value, 0)
-    steps = [
-        Steps(at, np.maximum.accumulate(part).clip(0, 1))
-        for at, part in zip(edges, np.split(np.asarray(values.value), starts), strict=True)
-    ]
-    return steps, weights / weights.sum()
+        program.solve(solver=cp.CLARABEL, tol_gap_abs=1e-10, tol_gap_rel=1e-10, tol_feas=1e-10)
+    return np.asarray(values.value), np.maximum(bound.dual_value, 0)

@@ -1,5 +1,8 @@
 """Rows in order of score, with the sums over runs of them that an isotonic fit needs."""
 
+from __future__ import annotations
+
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -18,15 +21,32 @@ class SortedRows:
     """One column of scores and its events. Each environment's ``shares`` add up to 1."""
 
     def __init__(
-        self, scores: np.ndarray, events: np.ndarray, codes: np.ndarray, shares: np.ndarray
+        self,
+        order: np.ndarray,
+        scores: np.ndarray,
+        events: np.ndarray,
+        codes: np.ndarray,
+        shares: np.ndarray,
     ) -> None:
-        self.order, self.scores = _sort(scores)
-        self.events = events.take(self.order)
-        self.codes = codes.astype(np.int32).take(self.order)
-        self.shares = shares.take(self.order)
-        self.event_shares = self.shares * self.events
+        self.order, self.scores, self.events = order, scores, events
+        self.codes, self.shares, self.event_shares = codes, shares, shares * events
         self.n_environments = int(codes.max()) + 1
-        self.possible_edges = _possible_edges(self.scores, self.events)
+        self.possible_edges = _possible_edges(scores, events)
+
+    @classmethod
+    def sort(
+        cls, scores: np.ndarray, events: np.ndarray, codes: np.ndarray, shares: np.ndarray
+    ) -> SortedRows:
+        order, scores = _sort(scores)
+        columns = events, codes.astype(np.int32), shares
+        return cls(order, scores, *(column.take(order) for column in columns))
+
+    def keep(self, environments: np.ndarray) -> SortedRows:
+        """The rows of the environments in a boolean mask, which need no new sort."""
+        at = np.flatnonzero(environments.take(self.codes))
+        codes = (np.cumsum(environments, dtype=np.int32) - 1).take(self.codes.take(at))
+        order, scores, events = (part.take(at) for part in (self.order, self.scores, self.events))
+        return SortedRows(order, scores, events, codes, self.shares.take(at))
 
     def sums(self, edges: np.ndarray) -> tuple[csr_array, csr_array]:
         """Each environment's share of rows and of events in each run, (n_runs, n_environments).
@@ -39,9 +59,13 @@ class SortedRows:
             csr_array((self.event_shares, self.codes, edges), shape=shape),
         )
 
+    @cached_property
+    def _finest_sums(self) -> tuple[csr_array, csr_array]:
+        return self.sums(self.possible_edges)
+
     def fit(self, weights: np.ndarray) -> Steps:
         """The monotone fit that minimises the sum of the risks with these positive weights."""
-        rows, events = (matrix @ weights for matrix in self.sums(self.possible_edges))
+        rows, events = (matrix @ weights for matrix in self._finest_sums)
         fit = isotonic_regression(events / rows, weights=rows)
         return Steps(self.possible_edges[fit.blocks], fit.x[fit.blocks[:-1]].clip(0, 1))
 

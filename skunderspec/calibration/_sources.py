@@ -1,58 +1,335 @@
-"""Calibration rows from a frozen model, an unfitted one or precomputed scores."""
+"""From (estimator, X) to scores: a frozen model's, an unfitted one's out of fold, or X itself."""
 
-from typing import Any
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from sklearn import get_config
+from sklearn.base import clone
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import check_cv
 from sklearn.utils import check_consistent_length
+from sklearn.utils.metadata_routing import (
+    MetadataRequest,
+    MetadataRouter,
+    MethodMapping,
+    process_routing,
+)
+from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.validation import has_fit_parameter, validate_data
 
-from skunderspec._validation import Environments, encode_labels, quote, warn_if_reversed
-from skunderspec.calibration import _scores, _warnings
-from skunderspec.calibration._cross_fit import cross_fit
-from skunderspec.calibration._routing import Inputs, needs_training
+from skunderspec._columns import check_number_columns, frame_columns, naming_text_columns
+from skunderspec._rows import count_rows, is_dataset, is_mapping, take_rows
+from skunderspec._score_columns import are_probabilities, named_classes, read_scores
+from skunderspec._tensors import from_tensor
+from skunderspec._validation import (
+    Environments,
+    as_one_column,
+    check_groups,
+    check_labels,
+    check_sample_weight,
+    encode_labels,
+    quote,
+    warn_if_reversed,
+)
+from skunderspec._warn import warn
+from skunderspec.calibration import _libraries, _scores, _warnings
+from skunderspec.calibration._adapter import ModelAdapter
 from skunderspec.calibration._scores import CalibrationRows
+
+_DEFAULT_FOLDS = 5
+
+
+class Metadata(NamedTuple):
+    """Who gets which argument of ``fit``: the calibrator, the model or the splitter."""
+
+    groups: Any
+    fit_params: dict[str, Any]
+    split_params: dict[str, Any]
+
+
+def needs_training(estimator: Any) -> bool:
+    return not isinstance(estimator, str | FrozenEstimator | ModelAdapter)
+
+
+def check_targets(y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The labels, and how many rows each one stands for."""
+    labels = check_labels(y, np.asarray(from_tensor(y)).size)
+    weights = check_sample_weight(sample_weight, len(labels))
+    return labels, weights / min(weights.sum() / np.count_nonzero(weights), 1)
 
 
 def score_rows(
-    calibrator: Any, X: Any, inputs: Inputs, environments: Environments
+    calibrator: Any, X: Any, y: Any, sample_weight: Any, groups: Any, params: dict[str, Any]
 ) -> tuple[Any, CalibrationRows]:
     """The model to predict with, and the scores of rows that it was not trained on."""
-    y, weights, (names, codes) = inputs.y, inputs.weights, environments
-    if calibrator.estimator is None and _is_one_column(X):
-        raise ValueError(
-            'X has one dimension. If it holds a model\'s scores, pass estimator="precomputed"; '
-            "if it holds text, pass a Pipeline that reads it."
-        )
-    estimator = LogisticRegression() if calibrator.estimator is None else calibrator.estimator
-    if needs_training(estimator):
-        _warnings.warn_if_fitted(estimator)
-        model, scores, tested = cross_fit(estimator, X, inputs, calibrator.cv, calibrator.n_jobs)
-        weights = weights[tested] / np.bincount(tested)[tested]
-        y, codes = y[tested], codes[tested]
-    elif isinstance(estimator, str):
-        model, scores = None, _scores.check_scores(X, "X")
-    else:
-        model = estimator.fit(X, y)  # frozen: this only checks that the model is fitted
-        scores = _scores.model_scores(model, X)
-    check_consistent_length(scores, y)
+    labels, weights = check_targets(y, sample_weight)
+    own = {}
+    if sample_weight is not None:
+        own["sample_weight"] = check_sample_weight(sample_weight, len(labels))
+    route = _route_by_request if get_config()["enable_metadata_routing"] else _route_by_signature
+    metadata = route(calibrator, groups, own, params)
+    if calibrator.estimator is None:
+        metadata.fit_params.update(own)  # the user has no way to make the default model ask
+    environments = check_groups(metadata.groups, weights)
 
-    if model is None:
-        classes = _scores.precomputed_classes(y, scores.shape[1])
-        score_type = _scores.guess_score_type(scores[weights > 0])
+    if needs_training(calibrator.estimator):
+        model, rows = _cross_fitted_rows(calibrator, X, labels, weights, environments, metadata)
     else:
-        classes, score_type = np.asarray(model.classes_), _scores.model_score_type(model)
-    scores = _scores.reduce_columns(scores, score_type, len(classes))
-    labels = encode_labels(y, classes, len(y))
-    rows = CalibrationRows(scores, score_type, classes, labels, weights, names, codes)
-    rows = rows.take(weights > 0)
-
+        model, rows = frozen_rows(calibrator.estimator, X, labels, weights, environments)
+    rows = rows.take(rows.weights > 0)
     _warnings.warn_of_missing_classes(rows, precomputed=model is None)
-    if len(classes) == 2 and not needs_training(estimator):
-        warn_if_reversed(rows.scores[:, 0], rows.labels, quote(classes[1:]))
-    if inputs.groups is not None:
+    if metadata.groups is not None:
         _warnings.warn_of_weak_environments(rows)
     return model, rows
 
 
-def _is_one_column(X: Any) -> bool:
-    return (np.ndim(X[:1]) if isinstance(X, list) else getattr(X, "ndim", None)) == 1
+def frozen_rows(
+    estimator: Any, X: Any, y: np.ndarray, weights: np.ndarray, environments: Environments
+) -> tuple[Any, CalibrationRows]:
+    """The scores of a model that is used as it is, or of none. Weightless rows are still there."""
+    counted = slice(None) if weights.all() else weights > 0
+    if isinstance(estimator, str):
+        shape = read_scores(check_number_columns(X), name="X").shape
+        check_consistent_length(range(shape[0]), y)
+        model, classes = None, named_classes(X, y, "X")
+        if classes is None:
+            classes = _scores.precomputed_classes(y, shape[1] if len(shape) > 1 else 1)
+        scores = _scores.check_scores(X, classes, "X")
+        score_type = _scores.guess_score_type(scores[counted])
+    else:
+        model = estimator.fit(X, y)  # this only checks that the model is fitted
+        scores = _model_scores(model, X)
+        check_consistent_length(scores, y)
+        classes, score_type = np.asarray(model.classes_), _score_type(model)
+    scores = _scores.reduce_columns(scores, score_type, len(classes))
+    if score_type == "probability" and are_probabilities(scores):
+        scores = scores.clip(0, 1)
+    labels = encode_labels(y, classes, len(y))
+    if len(classes) == 2:
+        warn_if_reversed(scores[counted, 0], labels[counted], quote(classes[1:]))
+    return model, CalibrationRows(scores, score_type, classes, labels, weights, *environments)
+
+
+def keep_source(owner: Any, model: Any, X: Any) -> None:
+    """Give a fitted ``owner`` its model, and what is known about the columns of ``X``."""
+    owner.estimator_ = model
+    if hasattr(model, "n_features_in_"):
+        owner.n_features_in_ = model.n_features_in_
+    if hasattr(model, "feature_names_in_"):
+        owner.feature_names_in_ = model.feature_names_in_
+    elif has_columns(X):
+        validate_data(owner, X, skip_check_array=True)
+
+
+def new_scores(owner: Any, X: Any) -> np.ndarray:
+    """The scores of new rows, from the source that ``owner`` was fitted on."""
+    model, classes = owner.estimator_, owner.classes_
+    is_matched = model is None and named_classes(X, classes, "X") is not None
+    is_checked = is_matched or hasattr(model, "feature_names_in_")
+    if hasattr(owner, "feature_names_in_") and not is_checked:
+        if model is None and not frame_columns(X):
+            _refuse_unnamed(owner.feature_names_in_, classes)
+        if has_columns(X):
+            validate_data(owner, X, reset=False, skip_check_array=True)
+    return _scores.check_scores(X, classes, "X") if model is None else _model_scores(model, X)
+
+
+def _refuse_unnamed(fitted_names: np.ndarray, classes: np.ndarray) -> None:
+    if (np.diff(_scores.column_order(fitted_names, classes)) < 0).any():
+        raise ValueError(
+            f"X has no column names, so its order may be that of fit, {quote(fitted_names, 20)}, "
+            f"or that of classes_, {quote(classes, 20)}. Pass a data frame with those names."
+        )
+
+
+def has_columns(X: Any) -> bool:
+    return len(getattr(X, "shape", ())) > 1
+
+
+def _score_type(model: Any) -> str:
+    """Probabilities where the model has them, unless they would only round off its logits."""
+    if isinstance(model, ModelAdapter) and hasattr(model, "decision_function"):
+        return "logit"
+    return "probability" if hasattr(model, "predict_proba") else "logit"
+
+
+def _model_scores(model: Any, X: Any) -> np.ndarray:
+    _libraries.check_feature_order(model, X)
+    with naming_text_columns(X):
+        if _score_type(model) == "logit":
+            scores = _libraries.decision_function(model, X)
+        else:
+            scores = model.predict_proba(X)
+    return _scores.check_scores(scores, np.asarray(model.classes_), "the model's output")
+
+
+def _cross_fitted_rows(
+    calibrator: Any,
+    X: Any,
+    y: np.ndarray,
+    weights: np.ndarray,
+    environments: Environments,
+    metadata: Metadata,
+) -> tuple[Any, CalibrationRows]:
+    """Unlike ``cross_val_predict``, this takes splitters that test a row never or several times."""
+    estimator, params = calibrator.estimator, metadata.fit_params
+    if estimator is None:
+        if (np.ndim(X[:1]) if isinstance(X, list) else getattr(X, "ndim", None)) == 1:
+            raise ValueError(
+                'X has one dimension. If it holds a model\'s scores, pass estimator="precomputed"; '
+                "if it holds text, pass a Pipeline that reads it."
+            )
+        estimator = LogisticRegression()
+    _warnings.warn_if_fitted(estimator)
+    folds = _split(calibrator.cv, X, y, metadata.split_params)
+    model, *scores = Parallel(n_jobs=calibrator.n_jobs)(
+        [delayed(_fit)(estimator, X, y, params)]
+        + [delayed(_score_fold)(estimator, X, y, params, *fold) for fold in folds]
+    )
+    tested, classes = np.concatenate([test for _, test in folds]), np.asarray(model.classes_)
+    return model, CalibrationRows(
+        np.vstack(scores),
+        _score_type(model),
+        classes,
+        encode_labels(y[tested], classes, len(tested)),
+        weights[tested] / np.bincount(tested)[tested],
+        environments.names,
+        environments.codes[tested],
+    )
+
+
+def _split(
+    cv: Any, X: Any, y: np.ndarray, split_params: Mapping[str, Any]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    classes, counts = np.unique(y, return_counts=True)
+    if len(classes) < 2:
+        raise ValueError(f"y holds one class, {quote(classes)}. A model needs two to train.")
+    if cv is None:
+        cv = int(np.clip(counts.min(), 2, _DEFAULT_FOLDS))
+    positions = np.arange(len(y))
+    if is_mapping(X) or is_dataset(X):
+        X = np.empty((count_rows(X), 0))  # scikit-learn cannot count their rows
+    with warnings.catch_warnings():
+        # The user gave the groups to the calibrator, which does not ignore them.
+        warnings.filterwarnings("ignore", "The groups parameter is ignored")
+        splits = check_cv(cv, y, classifier=True).split(X, y, **split_params)
+        folds = [(positions[train], positions[test]) for train, test in splits]
+    if not folds:
+        raise ValueError("cv gave no splits. Pass a splitter or a list, not a used-up generator.")
+    return folds
+
+
+def _fit(estimator: Any, X: Any, y: np.ndarray, fit_params: Mapping[str, Any]) -> Any:
+    model = clone(estimator)
+    with naming_text_columns(X):
+        model.fit(X, y, **fit_params)
+    return model
+
+
+def _score_fold(
+    estimator: Any,
+    X: Any,
+    y: np.ndarray,
+    fit_params: Mapping[str, Any],
+    train: np.ndarray,
+    test: np.ndarray,
+) -> np.ndarray:
+    sliced = {
+        name: take_rows(value, train) if _has_one_per_row(value, len(y)) else value
+        for name, value in fit_params.items()
+    }
+    model = _fit(estimator, take_rows(X, train), y[train], sliced)
+    scores, classes = _model_scores(model, take_rows(X, test)), np.unique(y)
+    if _score_type(model) == "probability":
+        aligned = np.zeros((len(test), len(classes)))
+        aligned[:, np.searchsorted(classes, model.classes_)] = scores
+        return _scores.reduce_columns(aligned, "probability", len(classes))
+    if len(model.classes_) < len(classes):
+        raise ValueError(
+            f"A training fold lacks class {quote(np.setdiff1d(classes, model.classes_))}, and a "
+            "model without predict_proba cannot score a class that it has not seen. Use a "
+            "stratified splitter as cv."
+        )
+    return _scores.reduce_columns(scores, "logit", len(classes))
+
+
+def _has_one_per_row(value: Any, n_samples: int) -> bool:
+    shape = (len(value),) if isinstance(value, list) else getattr(value, "shape", ())
+    return shape[:1] == (n_samples,)
+
+
+def build_router(owner: str, request: MetadataRequest, estimator: Any, cv: Any) -> MetadataRouter:
+    """The router of a calibrator that makes this ``request`` for itself."""
+    router = MetadataRouter(owner=owner)
+    alias = request.fit.requests["groups"]
+    if isinstance(alias, str):
+        # A parent would rename the alias to "groups", which collides with the splitter's groups.
+        # Asked for on behalf of a child, it arrives under its own name.
+        request.fit.add_request(param="groups", alias=False)
+        environments = MetadataRequest(owner=owner)
+        environments.fit.add_request(param="groups", alias=alias)
+        router.add(environments=environments, method_mapping=_from_fit("fit"))
+    if needs_training(estimator):
+        router.add(estimator=estimator, method_mapping=_from_fit("fit"))
+        router.add(splitter=cv, method_mapping=_from_fit("split"))
+    return router.add_self_request(request)
+
+
+def _from_fit(callee: str) -> MethodMapping:
+    return MethodMapping().add(caller="fit", callee=callee)
+
+
+def _route_by_request(
+    calibrator: Any, groups: Any, own: dict[str, Any], extra: dict[str, Any]
+) -> Metadata:
+    if groups is not None and calibrator.get_metadata_routing().consumes("fit", ["groups"]):
+        own = own | {"groups": as_one_column(groups)}
+    routed = process_routing(calibrator, "fit", **own, **extra)
+    if (own or extra) and "environments" in routed:
+        groups = routed["environments"]["fit"].get("groups", groups)
+    if not needs_training(calibrator.estimator):
+        return Metadata(groups, {}, {})
+    return Metadata(groups, dict(routed["estimator"]["fit"]), dict(routed["splitter"]["split"]))
+
+
+def _route_by_signature(
+    calibrator: Any, groups: Any, own: dict[str, Any], extra: dict[str, Any]
+) -> Metadata:
+    estimator = calibrator.estimator
+    if not needs_training(estimator):
+        if extra:
+            raise TypeError(
+                f"fit got {', '.join(extra)}, but there is no model to train with it. The "
+                "environments go in groups=."
+            )
+        return Metadata(groups, {}, {})
+    column = as_one_column(groups)
+    if estimator is None:
+        return Metadata(groups, dict(extra), {"groups": column})
+    if own and not has_fit_parameter(_searched(estimator), "sample_weight"):
+        own = {}
+        warn(
+            f"{type(estimator).__name__}.fit takes no sample_weight, so the weights shape the "
+            "calibration map only. To reach the steps of a Pipeline, enable metadata routing.",
+        )
+    if groups is not None:
+        own = own | dict.fromkeys(_names_for_groups(estimator), column)
+    return Metadata(groups, own | extra, {"groups": column})
+
+
+def _searched(estimator: Any) -> Any:
+    """A search hands ``sample_weight`` on to its estimator."""
+    is_search = all(hasattr(estimator, name) for name in ("estimator", "cv", "refit"))
+    return estimator.estimator if is_search else estimator
+
+
+def _names_for_groups(estimator: Any) -> Iterator[str]:
+    """With routing off, the arguments of ``fit`` by which the groups reach all who need them."""
+    for name, step in getattr(estimator, "steps", []):
+        yield from (f"{name}__{inner}" for inner in _names_for_groups(step))
+    splits_by_group = hasattr(getattr(estimator, "cv", None), "set_split_request")
+    if splits_by_group or has_fit_parameter(estimator, "groups"):
+        yield "groups"

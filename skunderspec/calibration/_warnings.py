@@ -6,6 +6,7 @@ import numpy as np
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
+from skunderspec._score_columns import are_probabilities
 from skunderspec._validation import quote
 from skunderspec._warn import warn
 from skunderspec.calibration._scores import CalibrationRows
@@ -27,8 +28,8 @@ def warn_if_fitted(estimator: Any) -> None:
 
 def warn_unless_probabilities(scores: np.ndarray) -> None:
     """A few scores past the ends are normal. Most of them there are in other units."""
-    low, high = scores.min(), scores.max()
-    if (low < 0 or high > 1) and np.mean((scores < 0) | (scores > 1)) > 0.5:
+    if not are_probabilities(scores) and np.mean((scores < 0) | (scores > 1)) > 0.5:
+        low, high = scores.min(), scores.max()
         warn(
             f"The map was fitted on probabilities, but these scores run from {low:g} to {high:g}, "
             "so most get its end values. Pass probabilities, not logits or percentages."
