@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 SPEED_BENCHMARKS = $(basename $(notdir $(wildcard benchmarks/speed_*.py)))
 
-.PHONY: demo test doc bench install-check test-oldest
+.PHONY: demo test doc bench bench-gpu install-check test-oldest
 
 demo: $(VENV)/.plot
 	$(BIN)/python doc/demo.py
@@ -24,6 +24,12 @@ doc: $(VENV)/.doc
 bench: $(VENV)/.bench
 	$(BIN)/pip install --quiet --no-deps torchensemble
 	set -e; for name in $(SPEED_BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
+
+bench-gpu: $(VENV)/.test
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"
+	$(BIN)/pytest -q tests/test_devices.py tests/test_saved_models.py
+	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m benchmarks.collages_table1 --device cuda --members 128
 
 install-check:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/install-check
