@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         MultiEnvironmentClassifier,
     )
     from skunderspec.manifold import ManifoldProjector
+    from skunderspec.reweighting import ReweightedClassifier
 
 __version__ = "0.2.0.dev0"
 
@@ -28,6 +29,7 @@ __all__ = [
     "DiverseEnsembleClassifier",
     "ManifoldProjector",
     "MultiEnvironmentClassifier",
+    "ReweightedClassifier",
     "RobustIsotonicCalibrator",
     "RobustLogisticCalibrator",
 ]
@@ -40,6 +42,7 @@ _ESTIMATOR_HOMES = {
     "DiverseEnsembleClassifier": "diversity",
     "ManifoldProjector": "manifold",
     "MultiEnvironmentClassifier": "invariance",
+    "ReweightedClassifier": "reweighting",
     "RobustIsotonicCalibrator": "calibration",
     "RobustLogisticCalibrator": "calibration",
 }

@@ -12,6 +12,7 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from skunderspec._columns import frame_columns
+from skunderspec._tensors import from_tensor
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning, MissingGroupsWarning
 
@@ -39,6 +40,7 @@ def check_sample_weight(sample_weight: ArrayLike | None, n_samples: int) -> np.n
     """Return float64 weights of shape (n_samples,), which callers must not modify."""
     if sample_weight is None:
         return np.ones(n_samples)
+    sample_weight = from_tensor(sample_weight)
     if any(isinstance(first, str) for first in np.asarray(sample_weight).flat[:1]):
         raise ValueError("sample_weight holds text. Pass the sites by keyword, as groups=sites.")
     weights = check_array(
@@ -63,7 +65,7 @@ def check_labels(y: ArrayLike | None, n_samples: int, name: str = "y") -> np.nda
     """Return class labels as an array of shape (n_samples,)."""
     if y is None:
         raise ValueError(f"This requires {name} to be passed, but the target {name} is None.")
-    labels = column_or_1d(y, warn=True)
+    labels = column_or_1d(from_tensor(y), warn=True)
     _check_one_per_row(labels, n_samples, name)
     _refuse_missing(pd.isna(labels).sum(), name)
     if labels.dtype == object:
@@ -159,6 +161,7 @@ def as_one_column(groups: Any) -> Any:
 
 
 def _label_columns(groups: Any) -> list[np.ndarray]:
+    groups = from_tensor(groups)
     if isinstance(groups, pd.MultiIndex):
         groups = groups.to_frame(allow_duplicates=True)
     # Column by column, so that a year beside a float stays an integer.

@@ -8,6 +8,7 @@ import pytest
 from sklearn.base import is_classifier, is_regressor
 
 import skunderspec
+from skunderspec.datasets import make_confounded_environments
 
 QUIET = pytest.mark.filterwarnings(
     "ignore::skunderspec.exceptions.EnvironmentWarning",
@@ -35,15 +36,16 @@ CLOVE = Case("CLOvEClassifier", _NETWORK)
 REGRESSOR = Case("CLOvERegressor", _NETWORK)
 IRM = Case("MultiEnvironmentClassifier", _NETWORK)
 ENSEMBLE = Case("DiverseEnsembleClassifier", _NETWORK | {"n_estimators": 2})
+REWEIGHTED = Case("ReweightedClassifier", {"random_state": 0})
 PCA = Case("ManifoldProjector", {"random_state": 0}, "-pca")
 VAE = Case("ManifoldProjector", _NETWORK | {"method": "vae"}, "-vae")
 
 CALIBRATORS = [ISOTONIC, LOGISTIC]
 SUPERVISED_NETWORKS = [CLOVE, REGRESSOR, IRM, ENSEMBLE]
 NETWORKS = [*SUPERVISED_NETWORKS, VAE]
-SITE_AWARE = [*CALIBRATORS, CLOVE, REGRESSOR, IRM]
-CLASSIFIERS = [*CALIBRATORS, CLOVE, IRM, ENSEMBLE]
-EVERY = [*CALIBRATORS, *NETWORKS, PCA]
+SITE_AWARE = [*CALIBRATORS, CLOVE, REGRESSOR, IRM, REWEIGHTED]
+CLASSIFIERS = [*CALIBRATORS, CLOVE, IRM, ENSEMBLE, REWEIGHTED]
+EVERY = [*CALIBRATORS, *NETWORKS, PCA, REWEIGHTED]
 
 
 def each(cases):
@@ -57,6 +59,15 @@ def site_data(n_samples=240, n_sites=3, n_classes=2, seed=0):
     X = rng.normal(size=(n_samples, 6)) + np.outer(y, [1.5, 1, -1, 0, 0, 0])
     X[:, 3] += sites / 2
     return np.round(8 * X) / 8, y, sites
+
+
+def shortcut_data(cell_size=800, n_classes=2, agreement=(0.99, 0.85), seed=0):
+    """The first columns show the class faintly, the next the shortcut clearly; two are noise."""
+    y, attribute = np.divmod(np.repeat(np.arange(n_classes**2), cell_size), n_classes)
+    unit = np.eye(n_classes)
+    X = np.column_stack([1.5 * unit[y], 6 * unit[attribute], np.zeros((len(y), 2))])
+    X = np.round(8 * (X + np.random.RandomState(seed).normal(size=X.shape))) / 8
+    return make_confounded_environments(X, y, attribute, agreement=agreement, random_state=seed)
 
 
 def fit(estimator, X, y, sites, **options):

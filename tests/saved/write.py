@@ -15,6 +15,7 @@ import skops.io
 import torch
 from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator
+from sklearn.naive_bayes import GaussianNB
 from torch import nn
 
 import skunderspec
@@ -94,6 +95,13 @@ def networks():
         yield str(case), cases.fit(case.make(), frame, labels, sites), X
     linear = cases.CLOVE.make(hidden_layer_sizes=())
     yield "CLOvEClassifier-linear", linear.fit(X, y > 0, groups=sites), X
+
+
+def reweighted():
+    """Naive Bayes is the scikit-learn model whose files change least between its releases."""
+    data = cases.shortcut_data(300)
+    model = cases.REWEIGHTED.make(estimator=GaussianNB())
+    yield "ReweightedClassifier", model.fit(data.X, data.y, groups=data.groups), data.X
 
 
 def ensembles():
@@ -184,7 +192,15 @@ def main():
         warnings.simplefilter("ignore", category)
     folder = Path(__file__).parent / skunderspec.__version__
     folder.mkdir(exist_ok=True)
-    for group in (calibrators, networks, ensembles, rarer_ensembles, own_modules, results):
+    for group in (
+        calibrators,
+        networks,
+        reweighted,
+        ensembles,
+        rarer_ensembles,
+        own_modules,
+        results,
+    ):
         for name, model, X in group():
             try:
                 write(folder, name, model, X)
