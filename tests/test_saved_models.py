@@ -96,6 +96,7 @@ RESULTS = {
     "select": lambda: cases.ENSEMBLE.make().fit(X, Y).select(X, Y),
     "regression": lambda: calibration.robust_isotonic_regression(P, Y, groups=SITES),
     "comparison": lambda: calibration.compare_calibrators("precomputed", P, Y, groups=SITES),
+    "summary": lambda: metrics.environment_summary(Y, P, groups=SITES, n_resamples=10),
     "decomposition": lambda: metrics.brier_decomposition(Y, P),
     "calibration test": lambda: metrics.calibration_test(Y, P),
     "invariance test": lambda: metrics.invariance_test(Y, P, groups=SITES),

@@ -12,11 +12,13 @@ from skunderspec.metrics._multiplicity import ambiguity, disagreement, discrepan
 from skunderspec.metrics._report import environment_report
 from skunderspec.metrics._scorer import EnvironmentScorer, make_environment_scorer
 from skunderspec.metrics._scores import BrierDecomposition, brier_decomposition
+from skunderspec.metrics._summary import EnvironmentSummary, environment_summary
 
 __all__ = [
     "BrierDecomposition",
     "CalibrationTestResult",
     "EnvironmentScorer",
+    "EnvironmentSummary",
     "InvarianceTestResult",
     "ambiguity",
     "brier_decomposition",
@@ -29,6 +31,7 @@ __all__ = [
     "environment_forecast",
     "environment_report",
     "environment_score",
+    "environment_summary",
     "expected_calibration_error",
     "invariance_test",
     "make_environment_scorer",

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +14,7 @@ from skunderspec._validation import quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
 from skunderspec.metrics._environments import split_by_code
+from skunderspec.metrics._measures import TITLES
 from skunderspec.metrics._pooling import Pooled, pool
 from skunderspec.metrics._resampling import Sample
 from skunderspec.metrics._site import Settings, Site, read_sample
@@ -23,6 +23,14 @@ from skunderspec.metrics._standard_errors import scaled_estimates, scales
 METHODS = one_of("reml", "bayes")
 MIN_ENVIRONMENTS = 3
 _BORROWED_UNITS = 5
+
+
+class Estimates(NamedTuple):
+    """One measure, on its scale, at the sites that can determine it."""
+
+    values: np.ndarray
+    variances: np.ndarray
+    known: np.ndarray  # (n_environments,), bool
 
 
 def environment_forecast(
@@ -126,62 +134,65 @@ def environment_forecast(
     """
     settings = Settings(threshold, confidence_level, n_bins, strategy).check()
     check_parameter("method", method, METHODS)
-    rows = read_sample(y_true, y_prob, groups, clusters, sample_weight, labels, pos_label)
-    return make_forecast(*rows, settings, method)
+    sample, names, codes = read_sample(
+        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label
+    )
+    estimates = site_estimates(sample, codes, settings)
+    _warn_of_gaps(names, {name: estimates[name].known for name in TITLES if name in estimates})
+    return pool_sites(estimates, sample.predictions.is_binary, settings, method)
 
 
-def make_forecast(
-    sample: Sample, names: np.ndarray, codes: np.ndarray, settings: Settings, method: str
-) -> pd.DataFrame:
-    values, variances = site_estimates(sample, codes, settings)
-    _warn_of_gaps(values.set_axis(names).drop(columns="ece_beyond_noise").notna())
-    table = {}
-    for name, scale in scales(sample.predictions.is_binary, settings.threshold).items():
-        if name in values:
-            known, noise = (frame[name].dropna().to_numpy() for frame in (values, variances))
-            *ends, tau, i2 = pool(known, noise, method, settings.confidence_level)
-            table[name] = [*scale.undo(ends), tau, i2]
-    forecast = pd.DataFrame(table, index=Pooled._fields)[values.columns].T
-    lower = ["low", "new_low"]
-    forecast.loc["ece", lower] = forecast.loc[["ece", "ece_beyond_noise"], lower].min()
-    return forecast.drop("ece_beyond_noise").rename_axis("measure")
-
-
-def site_estimates(
-    sample: Sample, codes: np.ndarray, settings: Settings
-) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The scaled values and their variances, with a row for each site and NaN where unknown."""
-    records, n_units = [], []
+def site_estimates(sample: Sample, codes: np.ndarray, settings: Settings) -> dict[str, Estimates]:
+    records, sizes = [], []
     for rows in split_by_code(codes):
         site = Site(sample.take(rows), settings)
         records.append(scaled_estimates(site))
-        n_units.append(site.sample.n_units)
-    values, variances = (pd.DataFrame(records).map(itemgetter(part)) for part in (0, 1))
-    known = np.isfinite(values) & np.isfinite(variances)
-    return values.where(known), _steadied(variances.where(known), np.array(n_units)[:, None])
+        sizes.append(site.sample.n_units)
+    estimates = {}
+    for name in records[0]:
+        values, variances = np.array([record[name] for record in records]).T
+        known = np.isfinite(values) & np.isfinite(variances)
+        steadied = _steadied(variances[known], np.array(sizes)[known])
+        estimates[name] = Estimates(values[known], steadied, known)
+    return estimates
 
 
-def _steadied(variances: pd.DataFrame, n_units: np.ndarray) -> pd.DataFrame:
+def _steadied(variances: np.ndarray, n_units: np.ndarray) -> np.ndarray:
     """Borrow from the other sites, since a few rows that happen to agree look precise."""
-    typical = (variances * n_units).median().to_numpy() / n_units
+    typical = np.median(variances * n_units) / n_units if len(n_units) else 0
     share = _BORROWED_UNITS / (_BORROWED_UNITS + n_units - 1)
-    return (variances + share * (typical - variances).clip(lower=0)).clip(lower=1e-18)
+    return np.maximum(variances + share * np.maximum(typical - variances, 0), 1e-18)
 
 
-def _warn_of_gaps(known: pd.DataFrame) -> None:
+def pool_sites(
+    estimates: dict[str, Estimates], is_binary: bool, settings: Settings, method: str
+) -> pd.DataFrame:
+    scale, table = scales(is_binary, settings.threshold), {}
+    for name, (values, variances, _) in estimates.items():
+        *ends, tau, i2 = pool(values, variances, method, settings.confidence_level)
+        table[name] = Pooled._make([*scale[name].undo(ends), tau, i2])
+    ece, least = table["ece"], table.pop("ece_beyond_noise")
+    table["ece"] = ece._replace(
+        low=min(ece.low, least.low), new_low=min(ece.new_low, least.new_low)
+    )
+    return pd.DataFrame(list(table.values()), pd.Index(list(table), name="measure"), dtype=float)
+
+
+def _warn_of_gaps(names: np.ndarray, known: dict[str, np.ndarray]) -> None:
     measures_by_gap = defaultdict(list)
-    for measure, column in known.items():
-        if not column.all():
-            measures_by_gap[quote(known.index[~column])].append(str(measure))
+    for measure, is_known in known.items():
+        if not is_known.all():
+            measures_by_gap[quote(names[~is_known])].append(measure)
     if measures_by_gap:
-        gaps = (f"{names} for {', '.join(each)}" for names, each in measures_by_gap.items())
+        gaps = (f"{sites} for {', '.join(each)}" for sites, each in measures_by_gap.items())
         warn(
-            f"The forecast leaves out environment {'; '.join(gaps)}. With one class, separated "
-            "classes or a single independent row, these measures cannot be determined.",
+            f"The forecast leaves out environment {'; '.join(gaps)}. A measure can be undefined "
+            "with one class, separated classes, a single independent row, or no row on one side "
+            "of the threshold.",
             EnvironmentWarning,
         )
-    if len(short := known.columns[known.sum() < MIN_ENVIRONMENTS]):
-        which = "any measure" if len(short) == known.shape[1] else ", ".join(short)
+    if short := [name for name, is_known in known.items() if is_known.sum() < MIN_ENVIRONMENTS]:
+        which = "any measure" if len(short) == len(known) else ", ".join(short)
         warn(
             f"There are too few environments to forecast {which}: it takes at least "
             f"{MIN_ENVIRONMENTS}, so new_low and new_high are NaN.",

@@ -63,7 +63,7 @@ def scaled_estimates(site: Site) -> dict[str, tuple[float, float]]:
     if np.isfinite(slope := site.estimates["slope"]):
         # Near separation the residuals vanish just as the slope runs away.
         found["slope"] = slope, max(found["slope"][1], site.fits["slope"].model_variance())
-    found["ece_beyond_noise"] = site.estimates["ece"] - _ece_noise(site), found["ece"][1]
+    found["ece_beyond_noise"] = _ece_beyond_noise(site), found["ece"][1]
     found |= _at_the_edge(site)
     scale = scales(sample.predictions.is_binary, site.settings.threshold)
     return {
@@ -90,14 +90,23 @@ def _influences(site: Site) -> dict[str, np.ndarray]:
     return found
 
 
-def _ece_noise(site: Site) -> float:
-    """The most that noise adds to the ECE on average: the sum of its bins' standard errors."""
-    residuals = site.forecasts.residuals()
-    ends = np.flatnonzero(np.diff(site.bins)) + 1
-    return sum(
-        float(np.linalg.norm(site.sample.sum_units(residuals[rows], rows)))
-        for rows in np.split(np.arange(len(residuals)), ends)
+def _ece_beyond_noise(site: Site) -> float:
+    """An ECE that errs low, because each residual takes its sign from the other units alone."""
+    residuals, clusters = site.forecasts.residuals(), site.sample.clusters
+    units = np.arange(len(residuals)) if clusters is None else clusters
+    _, firsts, cells = np.unique(
+        site.bins * len(units) + units, return_index=True, return_inverse=True
     )
+    in_bin = _z_of_the_others(np.bincount(cells, residuals), site.bins[firsts])[cells]
+    sums = np.bincount(units, residuals)
+    in_site = _z_of_the_others(sums, np.zeros(len(sums), dtype=int))[units]
+    return residuals @ np.tanh(2 * in_bin + in_site)
+
+
+def _z_of_the_others(values: np.ndarray, sets: np.ndarray) -> np.ndarray:
+    """For each value, the z-score of the sum of the others in its set."""
+    others, squares = (np.bincount(sets, each)[sets] - each for each in (values, values**2))
+    return others / np.sqrt(np.maximum(squares, _TINY**2))
 
 
 def _at_the_edge(site: Site) -> dict[str, tuple[float, float]]:

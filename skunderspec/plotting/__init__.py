@@ -1,6 +1,7 @@
 """Pictures of calibration across sites, of searches and of ensembles. They need matplotlib."""
 
 from skunderspec.plotting._calibration_map import CalibrationMapDisplay
+from skunderspec.plotting._decision_curve import DecisionCurveDisplay
 from skunderspec.plotting._disagreement import DisagreementDisplay
 from skunderspec.plotting._gradients import MemberGradientDisplay
 from skunderspec.plotting._member_scores import MemberScoreDisplay
@@ -11,6 +12,7 @@ from skunderspec.plotting._search import AccuracyCalibrationDisplay
 __all__ = [
     "AccuracyCalibrationDisplay",
     "CalibrationMapDisplay",
+    "DecisionCurveDisplay",
     "DisagreementDisplay",
     "EnvironmentReportDisplay",
     "MemberGradientDisplay",

@@ -8,10 +8,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit
-from sklearn.utils import check_array
+from sklearn.utils import assert_all_finite
 from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._parameters import check_parameter, one_of
+from skunderspec._score_columns import are_probabilities, read_scores
 from skunderspec.plotting import _canvas
 
 _N_POINTS = 1000
@@ -51,8 +52,9 @@ class CalibrationMapDisplay:
     >>> score, sites = rng.uniform(size=600), np.repeat(["A", "B"], 300)
     >>> y = rng.uniform(size=600) < score**2
     >>> calibrator = RobustIsotonicCalibrator("precomputed").fit(score, y, groups=sites)
-    >>> CalibrationMapDisplay.from_estimator(calibrator).ax_.get_ylabel()
-    'Calibrated probability'
+    >>> display = CalibrationMapDisplay.from_estimator(calibrator)
+    >>> np.interp([0.3, 0.7], display.scores[:, 0], display.probabilities[:, 0]).round(1)
+    array([0.1, 0.5])
     """
 
     def __init__(
@@ -129,7 +131,7 @@ class CalibrationMapDisplay:
                 f"scores has {len(before)} rows and y_prob has {len(after)}. Pass the same rows."
             )
         order = np.argsort(before[:, 0])
-        score_type = "probability" if 0 <= before.min() <= before.max() <= 1 else "logit"
+        score_type = "probability" if are_probabilities(before) else "logit"
         return cls(before[order], after[order], names=[name], score_type=score_type).plot(ax=ax)
 
     def plot(self, ax: Any = None) -> Self:
@@ -168,7 +170,8 @@ def _class_names(prefix: str | None, classes: list[str]) -> list[str]:
 
 
 def _one_column(values: ArrayLike, name: str) -> np.ndarray:
-    array = check_array(values, ensure_2d=False, input_name=name)
+    array = read_scores(values, name=name)
+    assert_all_finite(array, input_name=name)
     columns = array.reshape(len(array), -1)
     if columns.shape[1] > 2:
         raise ValueError(

@@ -1,11 +1,12 @@
 """Figures, legends and colours that the displays share, and the only import of matplotlib."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
+
+from skunderspec.metrics._summary import as_text
 
 # For text that holds users' names, so that "$" starts no formula.
 AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -45,6 +46,12 @@ def panel_grid(
     )
 
 
+def grid_columns(n_panels: int) -> int:
+    """For a grid that is wider than high, with a last row that is nearly full."""
+    n_rows = math.ceil(n_panels / min(math.ceil(math.sqrt(1.6 * n_panels)), 10))
+    return math.ceil(n_panels / n_rows)
+
+
 def add_legend(owner: Any, entries: Sequence[tuple[Any, str]], **options: Any) -> None:
     """Explicit entries, since matplotlib hides the artists whose label starts with "_"."""
     legend = owner.legend(*zip(*entries, strict=True), fontsize="small", **options)
@@ -59,14 +66,6 @@ def open_frame(ax: Any) -> None:
 def series_style(position: int) -> dict[str, str]:
     """A colour and a marker, which together tell 50 series apart."""
     return {"color": f"C{position % 10}", "marker": "osD^v"[position // 10 % 5]}
-
-
-def as_text(names: Iterable[Any]) -> list[str]:
-    """Names for a plot; dates lose their midnights."""
-    index = pd.Index(list(names), tupleize_cols=False)
-    if isinstance(index, pd.DatetimeIndex):
-        return index.astype(str).tolist()
-    return [str(name) for name in names]
 
 
 def fitting_size(text: str, inches: float) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -10,12 +10,17 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.stats import norm
 
-from skunderspec._parameters import AUTO, check_parameter, integer, number, one_of
+from skunderspec._parameters import AUTO, BOOLEAN, check_parameter, integer, number, one_of
 from skunderspec.metrics._binned import check_bins
 from skunderspec.metrics._environments import environment_rows
 from skunderspec.metrics._predictions import check_predictions
 from skunderspec.plotting import _canvas
-from skunderspec.plotting._curves import excess_gap, reliability_curve, score_histogram
+from skunderspec.plotting._curves import (
+    excess_gap,
+    reliability_curve,
+    score_histogram,
+    smooth_reliability_curve,
+)
 
 _MAX_COLOURED, _MAX_PANELS = 4, 100
 # The histograms lie below the curves, between these shares of the axis' height.
@@ -31,8 +36,8 @@ class ReliabilityDisplay:
     Parameters
     ----------
     curves : DataFrame
-        One row per bin, indexed by environment: ``predicted``, ``observed``, the band's ``low``
-        and ``high``, and ``n_samples``.
+        One row per point, indexed by environment: ``predicted``, ``observed``, the band's ``low``
+        and ``high``, and ``n_samples``, the rows nearest to the point.
     histograms : DataFrame
         One row per environment: the share of its scores in equal bins from 0 to ``limit``. The
         last bin also holds the scores beyond it.
@@ -40,6 +45,8 @@ class ReliabilityDisplay:
         Where both axes end.
     top_label : bool, default=False
         Whether the scores are confidences in the predicted class.
+    smooth : bool, default=False
+        Whether to draw lines with no markers.
 
     Attributes
     ----------
@@ -54,10 +61,17 @@ class ReliabilityDisplay:
     >>> from skunderspec.plotting import ReliabilityDisplay
     >>> rng = np.random.default_rng(0)
     >>> risk, sites = rng.uniform(size=600), np.repeat(["A", "B"], 300)
-    >>> display = ReliabilityDisplay.from_predictions(rng.random(600) < risk, risk, groups=sites)
-    >>> list(display.curves.columns)
-    ['predicted', 'observed', 'low', 'high', 'n_samples']
+    >>> y = rng.uniform(size=600) < np.where(sites == "B", risk**2, risk)
+    >>> ReliabilityDisplay.from_predictions(y, risk, groups=sites, n_bins=2).curves.round(2)
+                 predicted  observed   low  high  n_samples
+    environment
+    A                 0.28      0.29  0.23  0.37        150
+    A                 0.80      0.79  0.72  0.85        150
+    B                 0.28      0.08  0.05  0.13        150
+    B                 0.75      0.55  0.47  0.63        150
     """
+
+    smooth = False  # for a pickle that lacks it
 
     def __init__(
         self,
@@ -66,11 +80,13 @@ class ReliabilityDisplay:
         *,
         limit: float = 1.0,
         top_label: bool = False,
+        smooth: bool = False,
     ) -> None:
         self.curves = curves
         self.histograms = histograms
         self.limit = limit
         self.top_label = top_label
+        self.smooth = smooth
 
     @classmethod
     def from_estimator(
@@ -105,6 +121,7 @@ class ReliabilityDisplay:
         y_prob: ArrayLike,
         *,
         groups: ArrayLike,
+        smooth: bool = False,
         n_bins: int | str = "auto",
         strategy: str = "quantile",
         confidence_level: float = 0.95,
@@ -125,6 +142,9 @@ class ReliabilityDisplay:
             names a class.
         groups : array-like of shape (n_samples,)
             Each row's environment.
+        smooth : bool, default=False
+            Whether to draw a smooth curve in place of bins. It averages over neighbouring scores
+            with a Gaussian kernel, which narrows as an environment's rows grow.
         n_bins : int or "auto", default="auto"
             "auto" is the cube root of an environment's rows, at most 15.
         strategy : {"quantile", "uniform"}, default="quantile"
@@ -146,6 +166,7 @@ class ReliabilityDisplay:
         -------
         ReliabilityDisplay
         """
+        check_parameter("smooth", smooth, BOOLEAN)
         check_parameter("n_bins", n_bins, AUTO | integer(1))
         check_bins(1 if isinstance(n_bins, str) else n_bins, strategy)
         check_parameter("confidence_level", confidence_level, number(0, 1, strict=True))
@@ -153,16 +174,15 @@ class ReliabilityDisplay:
         names, row_sets = environment_rows(groups, predictions.weights)
         sites = [predictions.take(rows).forecasts() for rows in row_sets]
         z = norm.ppf((1 + confidence_level) / 2)
-        curves = pd.concat(
-            [reliability_curve(site, n_bins, strategy, z) for site in sites], keys=names
-        )
+        binned = partial(reliability_curve, n_bins=n_bins, strategy=strategy)
+        make_curve = smooth_reliability_curve if smooth else binned
+        curves = pd.concat([make_curve(site, z=z) for site in sites], keys=names).droplevel(-1)
         # With rare events, the full square would be nearly empty.
         highest = curves[["predicted", "observed"]].max(axis=None)
         limit = 1.25 * highest if 0 < highest < 0.45 else 1.0
         histograms = pd.DataFrame([score_histogram(site, limit) for site in sites], index=names)
-        display = cls(
-            curves.droplevel(-1), histograms, limit=limit, top_label=not predictions.is_binary
-        )
+        top_label = not predictions.is_binary
+        display = cls(curves, histograms, limit=limit, top_label=top_label, smooth=smooth)
         return display.plot(ax=ax, layout=layout)
 
     def plot(self, ax: Any = None, *, layout: str = "auto") -> Self:
@@ -212,8 +232,7 @@ class ReliabilityDisplay:
 
     def _plot_grid(self, ax: Any) -> np.ndarray:
         n_sites = len(self.histograms)
-        n_rows = math.ceil(n_sites / min(math.ceil(math.sqrt(1.6 * n_sites)), 10))
-        n_columns = math.ceil(n_sites / n_rows)
+        n_columns = _canvas.grid_columns(n_sites)
         side = 1.5 if n_sites > 20 else 2.0
         axes = _canvas.panel_grid(ax, n_sites, n_columns, (side, 1.2 * side))
         names = _canvas.as_text(self.histograms.index)
@@ -249,7 +268,8 @@ class ReliabilityDisplay:
         edges = np.linspace(0, self.limit, len(shares) + 1)
         fill = {"fill": True, "facecolor": (colour, alpha), "edgecolor": colour, "linewidth": 0.7}
         ax.stairs(heights, edges, baseline=bottom, **fill)
-        return ax.plot(x, curve["observed"], "o-", color=colour, markersize=3, linewidth=1.3)[0]
+        style = "-" if self.smooth and len(curve) > 1 else "o-"
+        return ax.plot(x, curve["observed"], style, color=colour, markersize=3, linewidth=1.3)[0]
 
     def _finish(self, ax: Any, n_ticks: int) -> None:
         limit = self.limit

@@ -1,4 +1,4 @@
-"""A forest plot of the environment report."""
+"""A forest plot of the environment report, with the forecast under it."""
 
 from __future__ import annotations
 
@@ -10,33 +10,30 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from skunderspec._parameters import NONE, check_parameter, one_of
-from skunderspec.metrics import environment_report
+from skunderspec.metrics._measures import TITLES, check_measures
+from skunderspec.metrics._summary import report_and_forecast
 from skunderspec.plotting import _canvas
 
-_TITLES = {
-    "observed_expected": "Observed / expected",
-    "slope": "Calibration slope",
-    "intercept": "Calibration intercept",
-    "brier": "Brier score",
-    "log_loss": "Log loss",
-    "auc": "AUC",
-    "accuracy": "Accuracy",
-    "ece": "ECE",
-}
 _IF_CALIBRATED = {"observed_expected": 1, "slope": 1, "intercept": 0, "ece": 0}
 _DEFAULT_METRICS = ("observed_expected", "slope", "ece", "auc")
 _MAX_ROWS = 500
+_SUMMARY_ROWS = np.array([0.3, 1.3])  # below the last environment's: typical, next
 
 
 class EnvironmentReportDisplay:
-    """Forest plot of an :func:`~skunderspec.metrics.environment_report`.
+    """Forest plot of an :func:`~skunderspec.metrics.environment_report`, above its forecast.
 
     An interval that excludes a calibrated model's value is red; by chance, one in twenty is.
+    Under the environments, a diamond spans the interval of the typical one, and a bar that of
+    the next.
 
     Parameters
     ----------
     report : DataFrame
         The report, or some of its rows.
+    forecast : DataFrame, default=None
+        From :func:`~skunderspec.metrics.environment_forecast`. The class methods compute it
+        where there are at least three environments.
 
     Attributes
     ----------
@@ -48,18 +45,23 @@ class EnvironmentReportDisplay:
     Examples
     --------
     >>> import numpy as np
-    >>> from skunderspec.metrics import environment_report
     >>> from skunderspec.plotting import EnvironmentReportDisplay
     >>> rng = np.random.default_rng(0)
-    >>> risk, sites = rng.uniform(size=600), np.repeat(["A", "B"], 300)
-    >>> report = environment_report(rng.random(600) < risk, risk, groups=sites, random_state=0)
-    >>> display = EnvironmentReportDisplay(report).plot(metrics=["slope", "ece"], sort_by="ece")
-    >>> len(display.ax_)
-    2
+    >>> risk, sites = rng.uniform(size=3000), np.repeat(list("ABCDEF"), 500)
+    >>> y = rng.uniform(size=3000) < risk**2
+    >>> display = EnvironmentReportDisplay.from_predictions(y, risk, groups=sites, random_state=0)
+    >>> display.forecast.loc["observed_expected", ["estimate", "new_low", "new_high"]].round(2)
+    estimate    0.66
+    new_low     0.56
+    new_high    0.77
+    Name: observed_expected, dtype: float64
     """
 
-    def __init__(self, report: pd.DataFrame) -> None:
+    forecast = None  # for a pickle that lacks it
+
+    def __init__(self, report: pd.DataFrame, forecast: pd.DataFrame | None = None) -> None:
         self.report = report
+        self.forecast = forecast
 
     @classmethod
     def from_estimator(
@@ -96,6 +98,7 @@ class EnvironmentReportDisplay:
         groups: ArrayLike,
         metrics: str | Sequence[str] = _DEFAULT_METRICS,
         sort_by: str | None = None,
+        method: str = "reml",
         ax: Any = None,
         **report_params: Any,
     ) -> Self:
@@ -113,6 +116,8 @@ class EnvironmentReportDisplay:
             The report's estimates to draw, a panel each.
         sort_by : str, default=None
             A column of the report to order the environments by.
+        method : {"reml", "bayes"}, default="reml"
+            Passed to :func:`~skunderspec.metrics.environment_forecast`.
         ax : Axes or array-like of Axes, default=None
             One per metric. By default a new figure.
         **report_params
@@ -123,9 +128,9 @@ class EnvironmentReportDisplay:
         EnvironmentReportDisplay
         """
         _canvas.pyplot()  # before the long computation
-        metrics = _check_metrics(metrics)
-        report = environment_report(y_true, y_prob, groups=groups, **report_params)
-        return cls(report).plot(ax=ax, metrics=metrics, sort_by=sort_by)
+        metrics = check_measures(metrics, "metrics")
+        tables = report_and_forecast(y_true, y_prob, groups, method, report_params)
+        return cls(*tables).plot(ax=ax, metrics=metrics, sort_by=sort_by)
 
     def plot(
         self,
@@ -150,7 +155,7 @@ class EnvironmentReportDisplay:
         EnvironmentReportDisplay
             This display.
         """
-        metrics = _check_metrics(metrics)
+        metrics = check_measures(metrics, "metrics", self.report.columns)
         check_parameter("sort_by", sort_by, NONE | one_of(*self.report.columns))
         report = self.report if sort_by is None else self.report.sort_values(sort_by)
         if len(report) > _MAX_ROWS:
@@ -160,15 +165,18 @@ class EnvironmentReportDisplay:
             )
         names = _canvas.as_text(report.index)
         row_height = 0.3 if len(report) <= 20 else 0.19
-        width = 2.1 + 0.07 * max(map(len, names)) / len(metrics)
-        axes = _canvas.panel_grid(
-            ax, len(metrics), len(metrics), (width, 0.6 + row_height * len(report))
-        )
+        below = [] if self.forecast is None else ["Typical environment", "Next environment"]
+        width = 2.1 + 0.07 * max(map(len, names + below)) / len(metrics)
+        height = 0.6 + row_height * (len(report) + 1.2 * len(below))
+        axes = _canvas.panel_grid(ax, len(metrics), len(metrics), (width, height))
         entries: dict[str, Any] = {}
         for panel, metric in zip(axes, metrics, strict=True):
-            entries |= _draw_forest(panel, report, metric)
-        rows = np.arange(len(report))
-        axes[0].set_yticks(rows, names, size="small", **_canvas.AS_TYPED)
+            pooled = None if self.forecast is None else self.forecast.reindex([metric]).iloc[0]
+            entries |= _draw_forest(panel, report, metric, pooled)
+        axes[0].set_yticks(range(len(report)), names, size="small", **_canvas.AS_TYPED)
+        if below:
+            places = len(report) + _SUMMARY_ROWS
+            axes[0].set_yticks(places, below, minor=True, size="small", weight="bold")
         margin = {"transform": axes[-1].get_yaxis_transform(), "va": "center", "color": "0.35"}
         for row, count in enumerate(report["n_samples"]):
             axes[-1].text(1.03, row, f"n = {count:,}", size="x-small", **margin)
@@ -181,19 +189,15 @@ class EnvironmentReportDisplay:
         return self
 
 
-def _check_metrics(metrics: str | Sequence[str]) -> list[str]:
-    listed = [metrics] if isinstance(metrics, str) else list(metrics)
-    for metric in listed or [""]:
-        check_parameter("Each of metrics", metric, one_of(*_TITLES))
-    return listed
-
-
-def _draw_forest(ax: Any, report: pd.DataFrame, metric: str) -> dict[str, Any]:
+def _draw_forest(
+    ax: Any, report: pd.DataFrame, metric: str, pooled: pd.Series | None
+) -> dict[str, Any]:
     """Draw one metric, and return what the legend should explain."""
     columns = [metric, f"{metric}_low", f"{metric}_high", f"{metric}_noise_floor"]
     estimate, low, high, floor = report.reindex(columns=columns).to_numpy(dtype=float).T
     rows, ideal = np.arange(len(report)), _IF_CALIBRATED.get(metric, np.nan)
-    left, right = _limits(np.r_[estimate, ideal, floor], low, high)
+    wanted = np.r_[low, high, [] if pooled is None else pooled["low":"new_high"]]
+    left, right = _limits(np.r_[estimate, ideal, floor], wanted, high - low)
     for row in rows[::2]:
         ax.axhspan(row - 0.5, row + 0.5, color="0.955", linewidth=0, zorder=0)
 
@@ -210,24 +214,45 @@ def _draw_forest(ax: Any, report: pd.DataFrame, metric: str) -> dict[str, Any]:
     if not np.isnan(floor).all():
         (entries["ECE of a perfect model"],) = ax.plot(floor, rows, "k|", markersize=8)
     for row in rows[np.isnan(estimate)]:
-        ax.text(right, row, "undefined ", ha="right", va="center", size="x-small", color="0.45")
+        _write_undefined(ax, right, row)
 
     ax.set(xlim=(left, right), ylim=(len(rows) - 0.5, -0.5), yticks=[])
-    ax.set_title(_TITLES[metric], size="medium")
+    if pooled is not None:
+        _draw_forecast(ax, pooled, len(rows))
+    ax.set_title(TITLES[metric], size="medium")
     ax.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
     ax.tick_params(axis="x", labelsize="small", labeltop=len(rows) > 25)
-    ax.tick_params(axis="y", length=0)
+    ax.tick_params(axis="y", which="both", length=0, pad=7)
     ax.spines[["top", "right", "left"]].set_visible(False)
     return entries
 
 
-def _limits(points: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[float, float]:
-    """Room for every point and for the intervals, except those far wider than the rest."""
-    points, widths = points[np.isfinite(points)], (high - low)[np.isfinite(high - low)]
+def _draw_forecast(ax: Any, pooled: pd.Series, n_sites: int) -> None:
+    (left, right), (typical, following) = ax.get_xlim(), n_sites + _SUMMARY_ROWS
+    ax.axhline(n_sites - 0.35, color="0.7", linewidth=0.6)
+    corners = pooled[["low", "estimate", "high", "estimate"]]
+    ax.fill(corners, typical + np.array([0, -0.3, 0, 0.3]), color="0.15", linewidth=0.5)
+    ends = pooled[["new_low", "new_high"]]
+    ax.hlines(following, *ends.clip(left, right), color="0.15", linewidth=3)
+    for edge, marker, is_cut in ((left, "<", ends.min() < left), (right, ">", ends.max() > right)):
+        if is_cut:
+            ax.plot(edge, following, marker, color="0.15", markersize=7, clip_on=False)
+    if ends.hasnans:
+        _write_undefined(ax, right, following)
+    ax.set_ylim(following + 0.6, -0.5)
+
+
+def _write_undefined(ax: Any, right: float, row: float) -> None:
+    ax.text(right, row, "undefined ", ha="right", va="center", size="x-small", color="0.45")
+
+
+def _limits(points: np.ndarray, ends: np.ndarray, widths: np.ndarray) -> tuple[float, float]:
+    """Room for every point and for the intervals' ends, except those far beyond the rest."""
+    points, widths = points[np.isfinite(points)], widths[np.isfinite(widths)]
     if not len(points):
         return 0, 1
-    reach = 2 * np.median(widths) if len(widths) else 0
-    ends = np.r_[points, low, high].clip(points.min() - reach, points.max() + reach)
+    reach = max(2 * np.median(widths) if len(widths) else 0, 0.6 * np.ptp(points))
+    ends = np.r_[points, ends].clip(points.min() - reach, points.max() + reach)
     left, right = np.nanmin(ends), np.nanmax(ends)
     margin = 0.06 * (right - left) or 0.1
     return left - margin, right + margin

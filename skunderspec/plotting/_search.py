@@ -35,6 +35,8 @@ class AccuracyCalibrationDisplay:
         The position of the candidate to circle.
     min_accuracy : float, default=None
         The threshold to draw.
+    accuracy_name : str, default="accuracy"
+        What the accuracies are, such as "auc".
 
     Attributes
     ----------
@@ -47,9 +49,11 @@ class AccuracyCalibrationDisplay:
     --------
     >>> from skunderspec.plotting import AccuracyCalibrationDisplay
     >>> display = AccuracyCalibrationDisplay([0.85, 0.74], [0.09, 0.02], names=["ERM", "CLOvE"])
-    >>> display.plot().ax_.get_ylabel()
-    'Validation accuracy'
+    >>> display.plot().ax_.collections[1].get_offsets().tolist()  # CLOvE's point
+    [[0.02, 0.74]]
     """
+
+    accuracy_name = "accuracy"  # for a pickle that lacks it
 
     def __init__(
         self,
@@ -60,6 +64,7 @@ class AccuracyCalibrationDisplay:
         legend_title: str | None = None,
         chosen: int | None = None,
         min_accuracy: float | None = None,
+        accuracy_name: str = "accuracy",
     ) -> None:
         self.accuracies = np.asarray(accuracies)
         self.errors = np.asarray(errors)
@@ -67,6 +72,7 @@ class AccuracyCalibrationDisplay:
         self.legend_title = legend_title
         self.chosen = chosen
         self.min_accuracy = min_accuracy
+        self.accuracy_name = accuracy_name
 
     @classmethod
     def from_search(
@@ -100,11 +106,9 @@ class AccuracyCalibrationDisplay:
         """
         results = _canvas.require(search, "cv_results_", "a fitted search")
         rule = search.refit if isinstance(search.refit, CalibrationRefit) else None
-        scores = accuracies_and_errors(
-            results,
-            accuracy or (rule.accuracy if rule else "accuracy"),
-            calibration or (rule.calibration if rule else "ece"),
-        )
+        accuracy = accuracy or (rule.accuracy if rule else "accuracy")
+        calibration = calibration or (rule.calibration if rule else "ece")
+        scores = accuracies_and_errors(results, accuracy, calibration)
         searched = sorted({name for params in results["params"] for name in params})
         check_parameter("color_by", color_by, one_of(None, *searched))
         names = [_describe(params.get(color_by, "not set")) for params in results["params"]]
@@ -114,6 +118,7 @@ class AccuracyCalibrationDisplay:
             legend_title=color_by,
             chosen=getattr(search, "best_index_", None),
             min_accuracy=rule.min_accuracy if rule else None,
+            accuracy_name=accuracy,
         ).plot(ax=ax)
 
     def plot(self, ax: Any = None) -> Self:
@@ -150,7 +155,8 @@ class AccuracyCalibrationDisplay:
         )
         ax.margins(0.08)
         ax.set_xlim(left=0)
-        ax.set(xlabel="Calibration error over environments", ylabel="Validation accuracy")
+        ax.set_xlabel("Calibration error over environments")
+        ax.set_ylabel(f"Validation {self.accuracy_name}", **_canvas.AS_TYPED)
         _canvas.open_frame(ax)
         self.ax_, self.figure_ = ax, ax.figure
         return self

@@ -28,12 +28,15 @@ ESTIMATES = {
     "slope": metrics.calibration_slope,
     "intercept": metrics.calibration_intercept,
     "brier": metrics.brier_decomposition,
+    "net benefit": partial(metrics.net_benefit, threshold=[0.2, 0.6], prevalence=0.1),
 }
 SEEDED = {"n_resamples": 20, "random_state": 0}
 EVERY = ESTIMATES | {
     "clove": partial(metrics.clove_error, groups=SITES),
     "worst auc": partial(metrics.environment_score, groups=SITES, metric="auc"),
-    "report": partial(metrics.environment_report, groups=SITES, **SEEDED),
+    "worst ppv": partial(metrics.environment_score, groups=SITES, metric="ppv", threshold=0.4),
+    "report": partial(metrics.environment_report, groups=SITES, threshold=0.4, **SEEDED),
+    "forecast": partial(metrics.environment_forecast, groups=np.arange(120) % 3),
     "calibration test": partial(metrics.calibration_test, **SEEDED),
     "invariance test": lambda *a, **k: metrics.invariance_test(*a, groups=SITES, **SEEDED, **k)[:2],
 }
@@ -122,6 +125,11 @@ def test_bad_input_is_named(metric, y, p, options, message):
         ("worst auc", "aggregate", "max"),
         ("worst auc", "metric", "ace"),
         ("report", "confidence_level", 95),
+        ("report", "threshold", 1),
+        ("forecast", "method", "dl"),
+        ("forecast", "confidence_level", 0),
+        ("net benefit", "prevalence", 1),
+        ("net benefit", "standardized", "yes"),
         ("report", "n_resamples", -1),
         ("report", "random_state", "seed"),
         ("calibration test", "n_resamples", 0),
@@ -181,3 +189,10 @@ def test_tensors_with_gradients_or_low_precision(metric, dtype):
     expected = metric(Y, plain, sample_weight=plain)
     np.testing.assert_allclose(metric(y, p, sample_weight=weights), expected)
     np.testing.assert_allclose(metric(y, list(p), sample_weight=weights), expected)
+
+
+@pytest.mark.parametrize("name", ["worst ppv", "report", "forecast"])
+def test_environments_may_have_several_columns(name):
+    hospital, year = np.array(["north", "south"])[SITES], 2020 + np.arange(120) // 60
+    found = EVERY[name](Y, P, groups=pd.DataFrame({"hospital": hospital, "year": year}))
+    np.testing.assert_allclose(found, EVERY[name](Y, P, groups=10_000 * SITES + year))

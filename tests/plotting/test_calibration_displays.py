@@ -15,11 +15,17 @@ from sklearn.model_selection import GridSearchCV
 
 from skunderspec import RobustIsotonicCalibrator, RobustLogisticCalibrator
 from skunderspec.exceptions import EnvironmentWarning
-from skunderspec.metrics import environment_report, make_environment_scorer
+from skunderspec.metrics import (
+    environment_forecast,
+    environment_report,
+    make_environment_scorer,
+    net_benefit,
+)
 from skunderspec.model_selection import CalibrationRefit
 from skunderspec.plotting import (
     AccuracyCalibrationDisplay,
     CalibrationMapDisplay,
+    DecisionCurveDisplay,
     EnvironmentReportDisplay,
     ReliabilityDisplay,
 )
@@ -50,6 +56,7 @@ def test_from_estimator_equals_from_predictions():
     model = LogisticRegression().fit(X, y)
     for display, table, options in (
         (ReliabilityDisplay, "curves", {}),
+        (DecisionCurveDisplay, "curves", {"pos_label": 2}),
         (EnvironmentReportDisplay, "report", QUICK),
     ):
         direct = display.from_estimator(model, X, y, groups=groups, **options)
@@ -66,6 +73,8 @@ def test_names_show_as_typed(drawn_text, odd_names):
         ReliabilityDisplay.from_predictions(Y, P, groups=names),
         ReliabilityDisplay.from_predictions(Y, P, groups=names, layout="grid"),
         EnvironmentReportDisplay.from_predictions(Y, P, groups=names, metrics="ece", **QUICK),
+        DecisionCurveDisplay.from_predictions(Y, P, groups=names),
+        DecisionCurveDisplay.from_predictions(Y, P, groups=names, ax=plt.subplots()[1]),
         CalibrationMapDisplay.from_estimator(calibrator),
         AccuracyCalibrationDisplay([1, 1, 1], [0, 0, 0], names=odd_names).plot(),
     ):
@@ -127,6 +136,13 @@ def test_awkward_sites_are_drawn(drawn_text, n_resamples):
         )
     assert "undefined " in drawn_text(forest)
     assert "one row" in drawn_text(ReliabilityDisplay.from_predictions(Y, P, groups=groups))
+    smooth = ReliabilityDisplay.from_predictions(Y, P, groups=groups, smooth=True)
+    assert np.isfinite(smooth.curves).all(axis=None)
+    no_events = Y & (groups == "many")
+    decisions = DecisionCurveDisplay.from_predictions(
+        no_events, P, groups=groups, standardized=True
+    )
+    assert "no events" in drawn_text(decisions)
 
 
 def test_mistakes_are_named():
@@ -184,3 +200,60 @@ plotting.DisagreementDisplay.from_predictions([[0, 1], [1, 1]])
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stderr.strip().endswith("pip install 'skunderspec[plot]'")
+
+
+def test_the_forecast_is_drawn_under_the_sites(drawn_text):
+    options = {"groups": ROWS % 12, "threshold": 0.3}
+    display = EnvironmentReportDisplay.from_predictions(Y, P, metrics="ppv", **options, **QUICK)
+    pooled, (ax,) = environment_forecast(Y, P, **options).loc["ppv"], display.ax_
+    np.testing.assert_allclose(ax.patches[-1].get_xy()[:3, 0], pooled[["low", "estimate", "high"]])
+    (bar,) = ax.collections[-1].get_segments()
+    np.testing.assert_allclose(bar[:, 0], pooled[["new_low", "new_high"]])
+    assert bar[0, 1] > 12
+    assert {"Typical environment", "Next environment", "PPV"} <= drawn_text(display)
+
+
+def test_a_smooth_curve_follows_the_truth_and_its_band_holds_it():
+    rng, sites = np.random.default_rng(0), np.arange(60_000) % 60
+    p = rng.uniform(size=60_000)
+    y = rng.random(60_000) < np.where(sites < 59, p, p**2)
+    display = ReliabilityDisplay.from_predictions(y, p, groups=sites, smooth=True, layout="overlay")
+    calibrated, bent = display.curves.drop(59), display.curves.loc[59]
+    held = calibrated["predicted"].between(calibrated["low"], calibrated["high"])
+    assert held.mean() == pytest.approx(0.95, abs=0.025)
+    np.testing.assert_allclose(bent["observed"], bent["predicted"] ** 2, atol=0.06)
+    assert bent["n_samples"].sum() == 1000
+
+
+@pytest.mark.parametrize("standardized", [False, True])
+def test_decision_curves_are_net_benefits_with_a_band_as_wide_as_a_bootstraps(standardized):
+    options, weights = {"standardized": standardized}, 1 + ROWS % 3
+    display = DecisionCurveDisplay.from_predictions(
+        Y, P, groups=ROWS % 2, thresholds=[0.6, 0.2], sample_weight=weights, **options
+    )
+
+    def benefit(p, counts=1):
+        options["sample_weight"] = weights[::2] * counts
+        return net_benefit(Y[::2], p, threshold=[0.2, 0.6], **options)
+
+    model, everyone, nobody = display.ax_[0].lines
+    np.testing.assert_allclose(model.get_ydata(), benefit(P[::2]))
+    np.testing.assert_allclose(everyone.get_ydata(), benefit(np.ones(1500)))
+    assert nobody.get_ydata() == [0, 0]
+    draws = [benefit(P[::2], counts) for counts in np.random.default_rng(0).poisson(1, (500, 1500))]
+    curve = display.curves.loc[0]
+    np.testing.assert_allclose(curve["high"] - curve["low"], 3.92 * np.std(draws, axis=0), rtol=0.1)
+
+
+def test_decision_curves_fit_rare_events_and_have_limits():
+    rare = DecisionCurveDisplay.from_predictions(RNG.random(3000) < P / 20, P / 20, groups=ROWS % 2)
+    assert 0.04 < rare.curves["threshold"].max() < 0.1
+    for n_sites, ax in ((101, None), (11, plt.gca())):
+        with pytest.raises(ValueError, match=f"There are {n_sites} environments"):
+            DecisionCurveDisplay.from_predictions(Y, P, groups=ROWS % n_sites, ax=ax)
+
+
+def test_a_map_forgives_rounding():
+    assert (
+        CalibrationMapDisplay.from_predictions([0, 1.0000001], [0, 1]).score_type == "probability"
+    )

@@ -157,6 +157,7 @@ def results():
         ensemble.diagnose(data.X_val, data.y_val, X_unlabeled=data.X_unlabeled),
         calibration.robust_isotonic_regression(risks, y, groups=sites),
         calibration.compare_calibrators("precomputed", risks, y, groups=sites),
+        metrics.environment_summary(y, risks, groups=sites, n_resamples=20, random_state=0),
         metrics.brier_decomposition(y, risks),
         metrics.calibration_test(y, risks, random_state=0),
         metrics.invariance_test(y, risks, groups=sites, random_state=0),

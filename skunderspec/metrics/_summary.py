@@ -1,0 +1,221 @@
+"""The report and the forecast as one small table, for a person to read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from skunderspec._parameters import check_parameter
+from skunderspec._saving import Saved
+from skunderspec.metrics._forecast import METHODS, MIN_ENVIRONMENTS, environment_forecast
+from skunderspec.metrics._measures import AT_THRESHOLD, TITLES, check_measures
+from skunderspec.metrics._report import environment_report
+
+_DEFAULT_MEASURES = ("observed_expected", "slope", "auc")
+_LINE_WIDTH, _MAX_SHOWN, _GAP = 100, 100, "  "
+
+
+def environment_summary(
+    y_true: ArrayLike,
+    y_prob: ArrayLike,
+    *,
+    groups: ArrayLike,
+    measures: str | Sequence[str] | None = None,
+    method: str = "reml",
+    **report_params: Any,
+) -> EnvironmentSummary:
+    """A compact table of each environment's estimates and intervals, with the forecast below.
+
+    Parameters
+    ----------
+    y_true : array-like of shape (n_samples,)
+        The labels, of any type.
+    y_prob : array-like of shape (n_samples,) or (n_samples, n_classes)
+        The probability of the positive class, or of every class, on rows new to the model.
+    groups : array-like of shape (n_samples,)
+        Each row's environment. With fewer than three there is no forecast.
+    measures : str or sequence of str, default=None
+        The measures to show. By default "observed_expected", "slope" and "auc", and the five
+        that a ``threshold`` adds.
+    method : {"reml", "bayes"}, default="reml"
+        Passed to :func:`environment_forecast`.
+    **report_params
+        Passed to :func:`environment_report`, such as ``threshold`` and ``random_state``.
+
+    Returns
+    -------
+    EnvironmentSummary
+        Print it, or end a notebook's cell with it. ``report`` and ``forecast`` hold the numbers.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from skunderspec.metrics import environment_summary
+    >>> rng = np.random.default_rng(0)
+    >>> risk, sites = rng.uniform(size=1000), np.repeat(["north", "south"], 500)
+    >>> y = rng.uniform(size=1000) < np.where(sites == "south", risk**2, risk)
+    >>> environment_summary(y, risk, groups=sites, random_state=0)
+           Rows  Events  Observed / expected  Calibration slope                AUC
+    north   500     267    1.01 [0.94, 1.08]  1.02 [0.85, 1.22]  0.83 [0.80, 0.87]
+    south   500     182    0.72 [0.66, 0.79]  1.34 [1.11, 1.57]  0.87 [0.84, 0.90]
+    """
+    if measures is not None:
+        check_measures(measures, "measures")
+    report, forecast = report_and_forecast(y_true, y_prob, groups, method, report_params)
+    return EnvironmentSummary(report, forecast, measures)
+
+
+def report_and_forecast(
+    y_true: ArrayLike, y_prob: ArrayLike, groups: ArrayLike, method: str, params: dict[str, Any]
+) -> tuple[pd.DataFrame, pd.DataFrame | None]:
+    check_parameter("method", method, METHODS)
+    report = environment_report(y_true, y_prob, groups=groups, **params)
+    if len(report) < MIN_ENVIRONMENTS:
+        return report, None
+    shared = {name: params[name] for name in params.keys() - {"n_resamples", "random_state"}}
+    return report, environment_forecast(y_true, y_prob, groups=groups, method=method, **shared)
+
+
+@dataclass(eq=False, repr=False)
+class EnvironmentSummary(Saved):
+    """A report and its forecast, which print as a table of estimates with their intervals.
+
+    :func:`environment_summary` makes one from predictions. It shows at most 100 environments.
+
+    Parameters
+    ----------
+    report : DataFrame
+        From :func:`environment_report`, or some of its rows.
+    forecast : DataFrame, default=None
+        From :func:`environment_forecast`.
+    measures : str or sequence of str, default=None
+        The measures to show, as in :func:`environment_summary`.
+    """
+
+    report: pd.DataFrame
+    forecast: pd.DataFrame | None = None
+    measures: str | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        self._measures()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # As plain arrays, since skops cannot save a DataFrame.
+        state = super().__getstate__()
+        for key in ("report", "forecast"):
+            if (frame := state[key]) is not None:
+                columns = {name: column.to_numpy() for name, column in frame.items()}
+                state[key] = columns, frame.index.to_numpy(), frame.index.name
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for key in ("report", "forecast"):
+            if state[key] is not None:
+                columns, index, name = state[key]
+                setattr(self, key, pd.DataFrame(columns, pd.Index(index, name=name)))
+
+    def to_frame(self) -> pd.DataFrame:
+        """Return the table of every environment as text, to export or to style."""
+        report, forecast = self.report, self.forecast
+        below = [] if forecast is None else ["Typical", "Next"]
+        columns = {
+            title: [f"{count:,}" for count in report[name]] + [""] * len(below)
+            for name, title in (("n_samples", "Rows"), ("n_events", "Events"))
+        }
+        for name in self._measures():
+            cells = report.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(float)
+            digits, pooled = _digits(cells), []
+            if forecast is not None:
+                row = forecast.reindex([name]).iloc[0]
+                pooled = [row[["estimate", "low", "high"]], [np.nan, *row["new_low":"new_high"]]]
+            columns[TITLES[name]] = [_cell(each, digits) for each in [*cells, *pooled]]
+        names = [
+            *map(_printable, as_text(report.index)),
+            *(f"{each} environment" for each in below),
+        ]
+        return pd.DataFrame(columns, index=names)
+
+    def __repr__(self) -> str:
+        table = self._shown()
+        names = _padded("", table.index, str.ljust)
+        columns = [_padded(title, cells, str.rjust) for title, cells in table.items()]
+        blocks = []
+        for block in _wrapped(columns, _LINE_WIDTH - len(names[0])):
+            lines = [_GAP.join(cells).rstrip() for cells in zip(names, *block, strict=True)]
+            if self.forecast is not None:
+                lines.insert(-2, "-" * len(lines[0]))
+            blocks.append("\n".join(lines))
+        return "\n\n".join(blocks)
+
+    def _repr_html_(self) -> str:
+        # These classes keep MathJax 2 and 3 from typesetting a name between two "$".
+        classes = ["tex2jax_ignore", "mathjax_ignore"]
+        with pd.option_context("display.max_colwidth", None):
+            return self._shown().to_html(classes=classes, border=0).replace("$", "<span>$</span>")
+
+    def _measures(self) -> list[str]:
+        default = [*_DEFAULT_MEASURES, *(name for name in AT_THRESHOLD if name in self.report)]
+        chosen = default if self.measures is None else self.measures
+        return check_measures(chosen, "measures", self.report.columns)
+
+    def _shown(self) -> pd.DataFrame:
+        table, n_sites = self.to_frame(), len(self.report)
+        if n_sites <= _MAX_SHOWN:
+            return table
+        rest = pd.DataFrame("", [f"and {n_sites - _MAX_SHOWN:,} more"], table.columns)
+        return pd.concat([table.iloc[:_MAX_SHOWN], rest, table.iloc[n_sites:]])
+
+
+def as_text(names: Iterable[Any]) -> list[str]:
+    """Names for a table or a plot; dates lose their midnights."""
+    names = list(names)
+    index = pd.Index(names, tupleize_cols=False)
+    if isinstance(index, pd.DatetimeIndex):
+        return index.astype(str).tolist()
+    return [str(name) for name in names]
+
+
+def _printable(name: str) -> str:
+    """A line break or a terminal's escape code is spelled out."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
+
+
+def _digits(cells: np.ndarray) -> int:
+    """Two decimals, or as many as it takes to tell the ends of the narrowest interval apart."""
+    widths = cells[:, 2] - cells[:, 1]
+    sizes = np.abs(cells[:, 0]) / 10 if np.isnan(widths).all() else widths
+    return min(max(-math.floor(np.log10(sizes[sizes > 0].min(initial=1))), 2), 4)
+
+
+def _cell(values: Iterable[float], digits: int) -> str:
+    def number(value: float) -> str:
+        return f"{value:z.{digits}f}" if abs(value) < 1000 else f"{value:.0e}"
+
+    estimate, low, high = values
+    parts = [] if np.isnan(estimate) else [number(estimate)]
+    interval = [] if np.isnan(low) else [f"[{number(low)}, {number(high)}]"]
+    return " ".join(parts + interval) or "undefined"
+
+
+def _padded(title: str, cells: Iterable[str], pad: Callable[[str, int], str]) -> list[str]:
+    texts = [title, *cells]
+    width = max(map(len, texts))
+    return [pad(text, width) for text in texts]
+
+
+def _wrapped(columns: list[list[str]], room: int) -> Iterator[list[list[str]]]:
+    """The columns in blocks that each fit on a line."""
+    block: list[list[str]] = []
+    for column in columns:
+        if block and sum(len(_GAP + each[0]) for each in [*block, column]) > room:
+            yield block
+            block = []
+        block.append(column)
+    yield block

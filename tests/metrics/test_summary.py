@@ -1,0 +1,70 @@
+from functools import partial
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from skunderspec.metrics import (
+    EnvironmentSummary,
+    environment_forecast,
+    environment_report,
+    environment_summary,
+)
+
+RNG = np.random.default_rng(0)
+P = RNG.uniform(size=1200)
+Y, SITES = RNG.random(1200) < P, np.arange(1200) % 4
+summarize = partial(environment_summary, Y, P, n_resamples=20, random_state=0)
+
+
+def test_the_cells_are_those_of_the_report_and_the_forecast():
+    summary = summarize(groups=SITES, threshold=0.3, method="bayes", confidence_level=0.9)
+    options = {"groups": SITES, "threshold": 0.3, "confidence_level": 0.9}
+    site = environment_report(Y, P, n_resamples=20, random_state=0, **options).loc[2]
+    pooled = environment_forecast(Y, P, method="bayes", **options).loc["ppv"]
+    assert summary.to_frame()["PPV"].tolist()[2::2] == [
+        "{ppv:.2f} [{ppv_low:.2f}, {ppv_high:.2f}]".format(**site),
+        "{estimate:.2f} [{low:.2f}, {high:.2f}]".format(**pooled),
+    ]
+    text = str(summary)
+    assert "[{new_low:.2f}, {new_high:.2f}]".format(**pooled) in text
+    assert all(cell in text for cell in summary.to_frame().stack())
+    assert max(map(len, text.splitlines())) <= 100
+
+
+def test_names_stay_text():
+    names = ["<script>alert(1)</script>", "$5 to $10 & up", "two\nlines \x1b[31m", "long " * 30]
+    summary = summarize(groups=np.array(names)[SITES])
+    names[2] = r"two\nlines \x1b[31m"
+    assert all(name in repr(summary) for name in names)
+    page = ElementTree.fromstring(summary._repr_html_())
+    assert {name.strip() for name in names} <= {"".join(th.itertext()) for th in page.iter("th")}
+    assert not any(text.count("$") > 1 for text in page.itertext())
+
+
+def test_small_values_get_more_digits_and_unknown_ones_a_word():
+    report = pd.DataFrame({"n_samples": [12000, 1], "n_events": [12, 0], "auc": [0.8, np.nan]})
+    report = report.assign(brier=0.00104, brier_low=[0.0006, np.nan], brier_high=[0.0015, np.nan])
+    assert EnvironmentSummary(report, measures=["auc", "brier"]).to_frame().to_numpy().tolist() == [
+        ["12,000", "12", "0.80", "0.0010 [0.0006, 0.0015]"],
+        ["1", "0", "undefined", "0.0010"],
+    ]
+
+
+def test_many_sites_are_cut_short_but_not_the_forecast():
+    summary = summarize(groups=SITES)
+    summary.report = pd.concat([summary.report] * 30)
+    lines = repr(summary).splitlines()
+    assert lines[-4] == "and 20 more"
+    assert lines[-1].startswith("Next environment")
+    assert len(summary.to_frame()) == 122
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match=r"no ppv\. Make it with a threshold"):
+        summarize(groups=SITES, measures="ppv")
+    with pytest.raises(ValueError, match="Each of measures must be"):
+        summarize(groups=SITES, measures=["f1"])
+    with pytest.raises(ValueError, match="method must be"):
+        summarize(groups=SITES % 2, method="dl")
