@@ -17,25 +17,33 @@ BATCH_SIZE = 128
 
 def read_camelyon17(folder: Path) -> pd.DataFrame:
     """One row per image, with its path, y, environment (the hospital) and split."""
-    table = pd.read_csv(folder / "metadata.csv", index_col=0, dtype={"patient": str})
-    slide = "patient_" + table["patient"] + "_node_" + table["node"].astype(str)
-    place = "_x_" + table["x_coord"].astype(str) + "_y_" + table["y_coord"].astype(str)
-    in_domain = table["split"].map({0: "train", 1: "id_val"})
+    numbers = dict.fromkeys(["patient", "node", "x_coord", "y_coord"], r"\d+")
+    patterns = numbers | {"tumor": "[01]", "center": "[0-4]", "split": "[01]"}
+    table = _read_table(folder / "metadata.csv", patterns)
+    # A spreadsheet drops the zeros of patient 004.
+    slide = "patient_" + table["patient"].str.zfill(3) + "_node_" + table["node"]
+    place = "_x_" + table["x_coord"] + "_y_" + table["y_coord"]
+    in_domain = table["split"].map({"0": "train", "1": "id_val"})
     return pd.DataFrame(
         {
             "path": "patches/" + slide + "/patch_" + slide + place + ".png",
-            "y": table["tumor"],
-            "environment": table["center"],
-            "split": table["center"].map({1: "val", 2: "test"}).fillna(in_domain),
+            "y": table["tumor"].astype(int),
+            "environment": table["center"].astype(int),
+            "split": table["center"].map({"1": "val", "2": "test"}).fillna(in_domain),
         }
-    ).reset_index(drop=True)
+    )
 
 
 def read_fmow(folder: Path) -> pd.DataFrame:
     """Likewise, with the region as the environment. Rows outside every split are dropped."""
-    table = pd.read_csv(folder / "rgb_metadata.csv")
-    regions = pd.read_csv(folder / "country_code_mapping.csv").set_index("alpha-3")["region"]
-    year = pd.to_datetime(table["timestamp"], format="ISO8601", utc=True).dt.year
+    patterns = {
+        "split": "train|val|test|seq",
+        "timestamp": r"\d{4}-\d\d-\d\d.*",
+        "category": ".+",
+        "country_code": ".*",
+    }
+    table = _read_table(folder / "rgb_metadata.csv", patterns)
+    year = table["timestamp"].str[:4].astype(int)
     split = table["split"].map({"train": "train", "val": "id_val", "test": "id_test"})
     split = split.where(year < 2013)
     split[year.between(2013, 2015) & (table["split"] == "val")] = "val"
@@ -44,11 +52,50 @@ def read_fmow(folder: Path) -> pd.DataFrame:
         {
             "path": [f"images/rgb_img_{row}.png" for row in range(len(table))],
             "y": table["category"],
-            "environment": table["country_code"].map(regions).fillna("Other"),
+            "environment": _regions(table["country_code"], folder / "country_code_mapping.csv"),
             "split": split,
         }
     )
     return rows[split.notna()].reset_index(drop=True)
+
+
+def _regions(codes: pd.Series, path: Path) -> pd.Series:
+    mapping = _read_table(path, {"alpha-3": "[a-z]{3}", "region": ".*"}).drop_duplicates()
+    twice = mapping["alpha-3"][mapping["alpha-3"].duplicated()]
+    if len(twice):
+        raise ValueError(f"{path} gives several regions for {twice.iloc[0].upper()}. Keep one.")
+    regions = codes.map(mapping.set_index("alpha-3")["region"].str.title())
+    if regions.isna().all():
+        raise ValueError(f"{path} knows none of the country codes, such as {codes.iloc[0]!r}.")
+    return regions.fillna("").replace("", "Other")
+
+
+def _read_table(path: Path, patterns: dict[str, str]) -> pd.DataFrame:
+    """These columns, as text in lower case. Each value must match its column's pattern."""
+    try:
+        table = pd.read_csv(
+            path, dtype=str, na_filter=False, skipinitialspace=True, index_col=False
+        )
+    except ValueError as error:
+        raise ValueError(f"{path} is no comma-separated table in UTF-8: {error}") from error
+    table.columns = table.columns.str.strip().str.lower()
+    if missing := [name for name in patterns if list(table).count(name) != 1]:
+        raise ValueError(
+            f"{path} lacks the column {', '.join(missing)}, or has it twice. Its first line "
+            f"names {list(table)}. Use the comma-separated file of WILDS 2.0.0."
+        )
+    table = table[list(patterns)].apply(lambda column: column.str.strip().str.lower())
+    table = table[(table != "").any(axis=1)]
+    if table.empty:
+        raise ValueError(f"{path} has no rows.")
+    for name, pattern in patterns.items():
+        odd = table[name][~table[name].str.fullmatch(pattern)]
+        if len(odd):
+            raise ValueError(
+                f"In row {odd.index[0] + 1} of {path}, {name} is {odd.iloc[0]!r}, which does not "
+                f"match {pattern}. Use the file of WILDS 2.0.0."
+            )
+    return table.reset_index(drop=True)
 
 
 @torch.no_grad()

@@ -54,10 +54,15 @@ def load_image_source(
 
 
 def _download(layout: _OpenMLLayout, folder: Path) -> ImageSource:
-    rows = sklearn.datasets.fetch_openml(layout.name, version=1, as_frame=False, data_home=folder)
+    # With no dtypes, the labels are not read as categories. scikit-learn takes those for text and
+    # fails where pandas 3 makes them numbers.
+    rows = sklearn.datasets.fetch_openml(
+        layout.name, version=1, as_frame=False, data_home=folder, read_csv_kwargs={"dtype": None}
+    )
     pixels = rows.data.reshape(-1, *layout.shape)
     images = pixels.mean(axis=1 + layout.colour_axis).round().astype(np.uint8)
-    labels = rows.target.astype(np.int64) % 10  # SVHN calls the digit 0 class 10
+    labels = np.strings.strip(rows.target.astype(str), "'").astype(np.int64)  # ARFF may quote them
+    labels %= 10  # SVHN calls the digit 0 class 10
     n_train = round(layout.train_share * len(images))
     return ImageSource(images[:n_train], labels[:n_train], images[n_train:], labels[n_train:])
 

@@ -86,6 +86,44 @@ def test_fmow_is_split_by_year_and_its_files_count_the_dropped_rows(fmow):
     assert rows["environment"].value_counts().to_dict() == {"Europe": 45, "Africa": 45, "Other": 45}
 
 
+def edited(folder, name, edit, destination):
+    """A folder with the same tables, of which one went through ``edit``."""
+    for path in folder.glob("*.csv"):
+        table = pd.read_csv(path, dtype=str)
+        (edit(table) if path.name == name else table).to_csv(destination / path.name, index=False)
+    return destination
+
+
+@pytest.mark.parametrize("name", ["rgb_metadata.csv", "country_code_mapping.csv"])
+@pytest.mark.parametrize("respell", [str.lower, str.upper, " {} ".format])
+def test_letter_case_and_spaces_do_not_matter(fmow, tmp_path, name, respell):
+    folder = edited(fmow, name, lambda table: table.map(respell).rename(columns=respell), tmp_path)
+    pd.testing.assert_frame_equal(read_fmow(folder), read_fmow(fmow))
+
+
+def test_patients_get_back_the_zeros_that_a_spreadsheet_drops(camelyon, tmp_path):
+    folder = edited(camelyon, "metadata.csv", lambda t: t.astype({"patient": int}), tmp_path)
+    pd.testing.assert_frame_equal(read_camelyon17(folder), read_camelyon17(camelyon))
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "message"),
+    [
+        ("metadata.csv", lambda t: t.drop(columns="center"), "lacks the column center"),
+        ("metadata.csv", lambda t: t.assign(split="2"), "row 1 of .*, split is '2'"),
+        ("rgb_metadata.csv", lambda t: t.drop(columns="split"), "lacks the column split"),
+        ("rgb_metadata.csv", lambda t: t.assign(timestamp="1/2/13"), "timestamp is '1/2/13'"),
+        ("rgb_metadata.csv", lambda t: t.assign(country_code="FR"), "knows none of the country"),
+        ("country_code_mapping.csv", lambda t: t[["region"]], "lacks the column alpha-3"),
+        ("country_code_mapping.csv", lambda t: t.replace("KEN", "FRA"), "several regions for FRA"),
+    ],
+)
+def test_a_broken_table_is_named(camelyon, fmow, tmp_path, name, edit, message):
+    read, folder = (read_camelyon17, camelyon) if name == "metadata.csv" else (read_fmow, fmow)
+    with pytest.raises(ValueError, match=message):
+        read(edited(folder, name, edit, tmp_path))
+
+
 def test_the_extractor_sees_normalised_channels_and_is_frozen(tmp_path):
     Image.new("RGBA", (1, 1), (255, 0, 51, 255)).save(tmp_path / "one.png")
     features = extract_features([tmp_path / "one.png"] * 130, torch.nn.Dropout(), "cpu")

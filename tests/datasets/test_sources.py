@@ -1,13 +1,18 @@
+import hashlib
+import json
+from functools import cache
+from io import BytesIO
+from urllib.parse import urlparse
+from urllib.response import addinfourl
+
 import numpy as np
 import pytest
-import sklearn.datasets
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.utils import Bunch
 
 from skunderspec.datasets import fetch_collages
 from skunderspec.datasets._sources import load_image_source
 
-DIGITS = np.arange(420) % 10
+DIGITS = np.arange(210) % 10
 
 
 def grey_images(side):
@@ -15,36 +20,86 @@ def grey_images(side):
     return DIGITS[:, None, None] * 20 + np.arange(side) + np.full((side, 1), 10)
 
 
+@cache
+def data_set(name):
+    """The columns and the ARFF text of a data set, in OpenML's order of pixels and colours."""
+    colours = [grey_images(32) + shift for shift in (-5, 0, 5)]
+    pixels, labels, kind = {
+        "mnist_784": (grey_images(28), DIGITS, "numeric"),
+        "fashion-mnist": (grey_images(28), DIGITS, "integer"),
+        "cifar_10": (np.stack(colours, axis=1), DIGITS, "numeric"),
+        "svhn": (np.stack(colours, axis=3), np.where(DIGITS == 0, 10, DIGITS), "numeric"),
+    }[name]
+    table = np.column_stack([pixels.reshape(len(labels), -1), labels])
+    classes = [str(label) for label in np.unique(labels)]
+    columns = [{"name": f"pixel{k}", "data_type": kind} for k in range(table.shape[1] - 1)]
+    lines = ["@relation images", *(f"@attribute {column['name']} {kind}" for column in columns)]
+    lines += [f"@attribute class {{{','.join(classes)}}}", "@data"]
+    mark = "'" if name == "cifar_10" else ""
+    lines += [f"{','.join(map(str, row))},{mark}{label}{mark}" for *row, label in table.tolist()]
+    target = {
+        "name": "class",
+        "data_type": "nominal",
+        "nominal_value": classes,
+        "is_target": "true",
+    }
+    usual = dict.fromkeys(["is_target", "is_ignore", "is_row_identifier"], "false")
+    return [
+        usual | {"index": str(k), "number_of_missing_values": "0"} | column
+        for k, column in enumerate([*columns, target])
+    ], "\n".join(lines).encode()
+
+
+def answer(path):
+    """What OpenML's API sends for a path. A data set's name stands in for its id."""
+    match path.removeprefix("/api/v1/json/data/").strip("/").split("/"):
+        case ["list", "data_name", name, *_]:
+            return {"data": {"dataset": [{"did": name, "name": name, "version": 1}]}}
+        case ["features", name]:
+            return {"data_features": {"feature": data_set(name)[0]}}
+        case ["qualities", _]:
+            quality = {"name": "NumberOfInstances", "value": str(len(DIGITS))}
+            return {"data_qualities": {"quality": [quality]}}
+        case [name]:
+            return {
+                "data_set_description": {
+                    "id": name,
+                    "status": "active",
+                    "format": "ARFF",
+                    "description": "",
+                    "url": f"https://openml.invalid/data/v1/download/{name}",
+                    "md5_checksum": hashlib.md5(data_set(name)[1]).hexdigest(),
+                }
+            }
+
+
 @pytest.fixture
 def openml(monkeypatch):
-    """Stands in for OpenML, with its layouts, and lists the names that were asked for."""
-    colours = [grey_images(32) + shift for shift in (-5, 0, 5)]
-    tables = {
-        "mnist_784": (grey_images(28), DIGITS),
-        "Fashion-MNIST": (grey_images(28), DIGITS),
-        "CIFAR_10": (np.stack(colours, axis=1), DIGITS),
-        "SVHN": (np.stack(colours, axis=3), np.where(DIGITS == 0, 10, DIGITS)),
-    }
+    """Replaces ``urlopen`` alone, so scikit-learn parses real ARFF. Lists what was downloaded."""
     asked = []
 
-    def fetch_openml(name, *, version, as_frame, data_home):
-        asked.append(name)
-        pixels, labels = tables[name]
-        return Bunch(data=pixels.reshape(420, -1), target=labels.astype(str).astype(object))
+    def urlopen(request):
+        path = urlparse(request.full_url).path
+        if "/download/" in path:
+            asked.append(path.rpartition("/")[2])
+            body = data_set(asked[-1])[1]
+        else:
+            body = json.dumps(answer(path)).encode()
+        return addinfourl(BytesIO(body), {}, request.full_url)
 
-    monkeypatch.setattr(sklearn.datasets, "fetch_openml", fetch_openml)
+    monkeypatch.setattr("sklearn.datasets._openml.urlopen", urlopen)
     return asked
 
 
 @pytest.mark.parametrize(
     ("name", "side", "n_train"),
-    [("mnist", 28, 360), ("fashion_mnist", 28, 360), ("cifar10", 32, 350), ("svhn", 32, 310)],
+    [("mnist", 28, 180), ("fashion_mnist", 28, 180), ("cifar10", 32, 175), ("svhn", 32, 155)],
 )
 def test_a_download_is_decoded_and_kept(name, side, n_train, openml, tmp_path):
     load_image_source(name, tmp_path)
     source = load_image_source(name, str(tmp_path))
     assert len(openml) == 1
-    assert [path.name for path in tmp_path.iterdir()] == [f"{name}.npz"]
+    assert [path.name for path in tmp_path.iterdir() if path.name != "openml"] == [f"{name}.npz"]
     assert len(source.X_train) == n_train
     assert_array_equal(np.concatenate([source.X_train, source.X_test]), grey_images(side))
     assert_array_equal(np.concatenate([source.y_train, source.y_test]), DIGITS)
@@ -62,7 +117,7 @@ def test_collages_hold_the_classes_and_pixels_of_the_paper(openml, tmp_path):
 def test_sources_and_stride(openml, tmp_path):
     options = {"data_home": tmp_path, "n_samples": 5, "n_unlabeled": 0, "n_test": 5}
     assert fetch_collages(sources=["svhn", "mnist"], stride=2, **options).image_shape == (16, 32)
-    assert openml == ["SVHN", "mnist_784"]
+    assert openml == ["svhn", "mnist_784"]
     with pytest.raises(ValueError, match=r"sources must be .*'cifar10'; got 'mnist'"):
         fetch_collages(sources="mnist", **options)
 

@@ -35,6 +35,18 @@ def test_copies_count_once(jitter):
 
 
 @pytest.mark.parametrize(
+    ("dimension", "n_repeated", "n_copies", "noise"),
+    [(3, 600, 1, 1e-3), (3, 600, 1, 1e-2), (3, 60, 1, 1e-4), (2, 600, 4, 1e-4), (6, 600, 9, 1e-2)],
+)
+def test_near_copies_count_once(dimension, n_repeated, n_copies, noise):
+    X = subspace(600, dimension, 20)
+    copies = np.tile(X[:n_repeated], (n_copies, 1))
+    copies += noise * np.random.default_rng(1).normal(size=copies.shape)
+    estimate = intrinsic_dimension(np.vstack([X, copies]))
+    assert_allclose(estimate, intrinsic_dimension(X), rtol=0.08)
+
+
+@pytest.mark.parametrize(
     "change",
     [
         lambda X: X * 1e-12,
