@@ -43,7 +43,7 @@ def read_fmow(folder: Path) -> pd.DataFrame:
         "country_code": ".*",
     }
     table = _read_table(folder / "rgb_metadata.csv", patterns)
-    year = table["timestamp"].str[:4].astype(int)
+    year = pd.to_datetime(table["timestamp"].str.upper(), format="ISO8601", utc=True).dt.year
     split = table["split"].map({"train": "train", "val": "id_val", "test": "id_test"})
     split = split.where(year < 2013)
     split[year.between(2013, 2015) & (table["split"] == "val")] = "val"

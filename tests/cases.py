@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 from sklearn.base import is_classifier, is_regressor
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LogisticRegression
 
 import skunderspec
 from skunderspec.datasets import make_confounded_environments
@@ -29,6 +31,13 @@ class Case:
         return getattr(skunderspec, self.name)(**self.settings | changes)
 
 
+class FrozenOnFirstUse(FrozenEstimator):
+    """Each test brings its own columns and labels, which no one frozen model could serve."""
+
+    def fit(self, X, y):
+        return FrozenEstimator(LogisticRegression(C=0.01, tol=1e-8).fit(X, y))
+
+
 _NETWORK = {"hidden_layer_sizes": (8,), "max_iter": 6, "random_state": 0}
 ISOTONIC = Case("RobustIsotonicCalibrator", {"cv": 2})
 LOGISTIC = Case("RobustLogisticCalibrator", {"cv": 2})
@@ -37,6 +46,7 @@ REGRESSOR = Case("CLOvERegressor", _NETWORK)
 IRM = Case("MultiEnvironmentClassifier", _NETWORK)
 ENSEMBLE = Case("DiverseEnsembleClassifier", _NETWORK | {"n_estimators": 2})
 REWEIGHTED = Case("ReweightedClassifier", {"random_state": 0})
+ADAPTED = Case("AdaptedClassifier", {"estimator": FrozenOnFirstUse(LogisticRegression())})
 PCA = Case("ManifoldProjector", {"random_state": 0}, "-pca")
 VAE = Case("ManifoldProjector", _NETWORK | {"method": "vae"}, "-vae")
 
@@ -44,8 +54,8 @@ CALIBRATORS = [ISOTONIC, LOGISTIC]
 SUPERVISED_NETWORKS = [CLOVE, REGRESSOR, IRM, ENSEMBLE]
 NETWORKS = [*SUPERVISED_NETWORKS, VAE]
 SITE_AWARE = [*CALIBRATORS, CLOVE, REGRESSOR, IRM, REWEIGHTED]
-CLASSIFIERS = [*CALIBRATORS, CLOVE, IRM, ENSEMBLE, REWEIGHTED]
-EVERY = [*CALIBRATORS, *NETWORKS, PCA, REWEIGHTED]
+CLASSIFIERS = [*CALIBRATORS, CLOVE, IRM, ENSEMBLE, REWEIGHTED, ADAPTED]
+EVERY = [*CALIBRATORS, *NETWORKS, PCA, REWEIGHTED, ADAPTED]
 
 
 def each(cases):

@@ -63,7 +63,7 @@ def press_ctrl_c(monkeypatch):
         hook.remove()
 
 
-@each([*cases.NETWORKS, *cases.CALIBRATORS])
+@each([case for case in cases.EVERY if case is not cases.PCA])
 def test_ctrl_c_propagates_and_changes_nothing(case, press_ctrl_c, monkeypatch):
     fresh, trained = case.make(), case.make()
     before = fitted_output(trained, X, Y, SITES)

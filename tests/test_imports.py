@@ -1,4 +1,4 @@
-"""People who only calibrate never wait for torch."""
+"""People who only calibrate, adapt or reweight never wait for torch."""
 
 import pkgutil
 import subprocess
@@ -14,6 +14,7 @@ CALIBRATE = """
 import sys
 
 import sklearn
+from sklearn.frozen import FrozenEstimator
 
 config = sklearn.get_config()
 import skunderspec
@@ -28,6 +29,11 @@ for calibrator in RobustIsotonicCalibrator(), RobustLogisticCalibrator():
 metrics.environment_report(data.y, probabilities, groups=sites)
 model = calibration.ModelAdapter(lambda scores: scores)
 calibration.compare_calibrators(model, probabilities, data.y, groups=sites)
+rows = datasets.make_two_bit(1000, random_state=0)
+reweighted = skunderspec.ReweightedClassifier(random_state=0)
+assert reweighted.fit(rows.X, rows.y, groups=rows.groups).shortcut_found_
+adapted = skunderspec.AdaptedClassifier(FrozenEstimator(reweighted))
+adapted.fit(rows.X_test[:30], rows.y_test[:30]).predict_proba(rows.X_test)
 assert "matplotlib" not in sys.modules
 
 from skunderspec import plotting

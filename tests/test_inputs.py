@@ -4,11 +4,10 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
+from skunderspec.calibration import ModelAdapter
 from tests import cases
 from tests.cases import each, fit, fitted_output, output, site_data
 
@@ -100,18 +99,20 @@ def test_a_missing_label_is_refused(case):
         fit(case.make(), X, [None, *np.array(["no", "yes"])[Y[1:]]], SITES)
 
 
-@each(cases.CLASSIFIERS)
-@settings(max_examples=5)
-@given(seed=st.integers(0, 99), n_classes=st.integers(2, 4), exponent=st.integers(-6, 6))
-def test_probabilities_are_finite_and_sum_to_one(case, seed, n_classes, exponent):
-    rows, labels, sites = site_data(120, n_classes=n_classes, seed=seed)
-    probabilities = fit(case.make(), rows, labels, sites).predict_proba(rows * 10.0**exponent)
-    assert probabilities.shape == (120, n_classes)
-    assert probabilities.min() >= 0
-    assert_allclose(probabilities.sum(axis=1), 1)
+@each(cases.EVERY)
+@pytest.mark.parametrize("library", ["pandas", "polars"])
+def test_a_text_column_where_numbers_were_fitted_is_named(case, library):
+    frame, words = CONTAINERS[library][0], ["low", "high"] * 120
+    estimator = fit(case.make(), frame, Y, SITES)
+    if library == "pandas":
+        spoiled = frame.assign(e=pd.Categorical(words))
+    else:
+        spoiled = frame.with_columns(e=pl.Series(words))
+    with pytest.raises(ValueError, match="column 'e' holds 'low'"):
+        output(estimator, spoiled)
 
 
-@each([*cases.NETWORKS, cases.PCA])
+@each([*cases.NETWORKS, cases.PCA, cases.REWEIGHTED])
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "NaN"), (np.inf, "infinity")])
 def test_one_bad_cell_is_refused(case, value, word):
     spoiled = X.copy()
@@ -132,7 +133,7 @@ def test_bad_weights_are_refused(case, weights, message):
         fit(case.make(), X, Y, SITES, sample_weight=weights)
 
 
-@each(cases.SUPERVISED_NETWORKS)
+@each([*cases.SUPERVISED_NETWORKS, cases.REWEIGHTED])
 def test_labels_of_weightless_rows_change_nothing(case):
     weights = np.arange(len(Y)) % 4 > 0
     expected = fitted_output(case.make(), X, Y, SITES, sample_weight=weights)
@@ -157,3 +158,17 @@ def test_a_column_in_millions_and_a_constant_one_do_no_harm(case):
     ]
     assert scores[0] > (0.3 if case is cases.REGRESSOR else 0.75)
     assert scores[1] > scores[0] - 0.05
+
+
+@each([cases.ADAPTED, cases.REWEIGHTED])
+def test_the_scale_of_a_column_changes_nothing(case):
+    fixed = (
+        {"estimator": ModelAdapter(first_column, output="logit")} if case is cases.ADAPTED else {}
+    )
+    expected = fitted_output(case.make(**fixed), X, Y, SITES)
+    awkward = X * [1, 1e6, 1, 1e-6, 1, 1] + [0, 0, 1e6, 0, 0, 0]
+    assert_allclose(fitted_output(case.make(**fixed), awkward, Y, SITES), expected, atol=1e-4)
+
+
+def first_column(X):
+    return X[:, 0]

@@ -44,6 +44,13 @@ def compare(n_jobs):
     return table.select_dtypes("number")
 
 
+def reweight(n_jobs):
+    data = cases.shortcut_data(300)
+    model = cases.REWEIGHTED.make(n_jobs=n_jobs).fit(data.X, data.y, groups=data.groups)
+    assert model.shortcut_found_
+    return np.r_[model.row_weights_, model.evidence_["value"]]
+
+
 def evaluate(n_jobs):
     table = leave_one_environment_out(cases.ENSEMBLE.make(), X, Y, groups=SITES, n_jobs=n_jobs)
     return table.select_dtypes("number")
@@ -56,7 +63,7 @@ def cluster():
         yield
 
 
-@pytest.mark.parametrize("job", [search, cross_fit, compare, evaluate])
+@pytest.mark.parametrize("job", [search, cross_fit, compare, reweight, evaluate])
 def test_a_dask_cluster_gives_the_serial_result(job, cluster):
     with get_task_stream() as stream, parallel_config(backend="dask"):
         found = job(n_jobs=2)

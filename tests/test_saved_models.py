@@ -34,7 +34,7 @@ SAVED = sorted(p for p in (Path(__file__).parent / "saved").glob("[0-9]*/*") if 
 def load_skops(path):
     """Trust this package's plain classes and NumPy's types, and nothing of torch."""
     unknown = skops.io.get_untrusted_types(file=path)
-    allowed = ("skunderspec.", "numpy.", "sklearn.")
+    allowed = ("skunderspec.", "numpy.", "sklearn.", "tests.cases.")
     return skops.io.load(path, trusted=[name for name in unknown if name.startswith(allowed)])
 
 
@@ -140,7 +140,7 @@ def test_loading_in_a_new_process_without_a_gpu(tmp_path):
     models += [
         case.make(device="auto", module=nn.Linear(6, 1)) for case in cases.SUPERVISED_NETWORKS
     ]
-    models += [case.make() for case in (*cases.CALIBRATORS, cases.PCA)]
+    models += [case.make() for case in cases.EVERY if case not in cases.NETWORKS]
     path = tmp_path / "models.joblib"
     joblib.dump(([fit(model, X, Y, SITES) for model in models], X), path)
     subprocess.run(

@@ -13,6 +13,8 @@ from sklearn.base import clone
 from sklearn.utils.parallel import Parallel, delayed
 from torch import nn
 
+from skunderspec import datasets
+from skunderspec.manifold import intrinsic_dimension
 from tests import cases
 from tests.cases import each, fitted_output, site_data
 
@@ -39,6 +41,43 @@ def test_equal_results_and_untouched_globals(case):
     before = global_state()
     assert_array_equal(fitted_output(case.make(), *DATA), fitted_output(case.make(), *DATA))
     assert global_state() == before
+
+
+def draw_with_the_global_seed(seed, draw):
+    before = np.random.get_state()  # noqa: NPY002
+    try:
+        np.random.seed(seed)  # noqa: NPY002
+        return draw()
+    finally:
+        np.random.set_state(before)  # noqa: NPY002
+
+
+def p_value(model):
+    return model.evidence_["value"]["p_value"]
+
+
+ROWS = np.arange(240)
+UNSEEDED = {
+    "collages": lambda: datasets.make_collages(n_samples=20, n_test=5, rotate=True).X,
+    "colored digits": lambda: datasets.make_colored_digits(50).X,
+    "confounded": lambda: datasets.make_confounded(DATA[0], ROWS % 2, ROWS < 120).X,
+    "environments": lambda: datasets.make_confounded_environments(DATA[0], ROWS % 2, ROWS < 120).X,
+    "classification": lambda: datasets.make_linear_gaussian_classification(20).X,
+    "regression": lambda: datasets.make_linear_gaussian_regression(20).X,
+    "cues": lambda: datasets.make_redundant_cues(20).X,
+    "questions": lambda: datasets.make_region_questions(20).X,
+    "two bits": lambda: datasets.make_two_bit(20).X,
+    "dimension": lambda: intrinsic_dimension(DATA[0], max_samples=50, random_state=None),
+    "vae": lambda: fitted_output(cases.VAE.make(random_state=None), *DATA),
+    "reweighted": lambda: p_value(cases.fit(cases.REWEIGHTED.make(random_state=None), *DATA)),
+}
+
+
+@pytest.mark.parametrize("name", UNSEEDED)
+def test_without_a_seed_of_its_own_numpys_global_seed_decides(name):
+    first, again, other = (draw_with_the_global_seed(seed, UNSEEDED[name]) for seed in (0, 0, 1))
+    assert_array_equal(first, again)
+    assert not np.array_equal(first, other)
 
 
 @each(cases.NETWORKS)

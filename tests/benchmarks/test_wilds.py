@@ -39,7 +39,7 @@ def camelyon(tmp_path_factory):
 @pytest.fixture(scope="module")
 def fmow(tmp_path_factory):
     folder, rng, records = tmp_path_factory.mktemp("fmow"), np.random.default_rng(0), []
-    times = ["2012-12-31T23:59:59Z", "2013-01-01T00:00:00.125Z", "2016-01-01T00:00:00Z"]
+    times = ["2013-01-01T05:29:59+05:30", "2013-01-01T00:00:00.125Z", "2016-01-01T00:00:00Z"]
     splits, countries = ["seq", "train", "val", "test"], ["FRA", "KEN", "???"]
     for split, time, country, label, _ in product(splits, times, countries, range(3), range(3)):
         save_image(folder / f"images/rgb_img_{len(records)}.png", label, rng)
