@@ -45,11 +45,11 @@ def make_collages(
     n_samples : int, default=10_000
         Training rows.
     n_val : int, default=1_000
-        In-domain validation rows.
+        Validation rows, drawn like the training rows.
     n_unlabeled : int, default=5_000
         Unlabeled rows, in which the tiles are independent.
     n_target : int, default=200
-        Labelled out-of-domain rows per tile, for selecting a model.
+        Rows per tile in which only that tile gives the label, for selecting a model.
     n_test : int, default=2_000
         Test rows per tile.
     shuffle_positions : bool, default=False

@@ -74,8 +74,8 @@ def make_redundant_cues(
     >>> model = LogisticRegression().fit(data.X, data.y)
     >>> model.score(data.X_val, data.y_val)
     1.0
-    >>> model.score(data.X_test[0], data.y_test[0]) < 0.8
-    True
+    >>> print(f"{model.score(data.X_test[0], data.y_test[0]):.2f}")
+    0.68
     """
     sizes = SplitSizes(n_samples, n_val, n_unlabeled, n_target, n_test)
     check_parameter("n_cues", n_cues, integer(1))

@@ -27,7 +27,7 @@ def make_region_questions(
     """Make yes-or-no questions that any of several regions of a scene can answer.
 
     Every region has ``n_questions`` attributes, each present or absent, and a question asks about
-    one of them. In domain, that attribute equals the answer in each relevant region. All other
+    one of them. In training, that attribute equals the answer in each relevant region. All other
     attributes, and all other regions, are random. A region's features mix its attributes with
     one nuisance factor, so a model must combine a region with the question.
 

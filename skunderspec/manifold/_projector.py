@@ -33,7 +33,8 @@ _AUTO_BATCH_SIZE = 128
 class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Learn the low-dimensional surface that the rows lie on, and project vectors onto it.
 
-    Read more in the :doc:`guide </manifold>`.
+    The surface is flat (PCA), or curved and learned by a variational autoencoder (VAE). Read more
+    in the :doc:`guide </manifold>`.
 
     Parameters
     ----------
@@ -41,8 +42,7 @@ class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         The dimension of the surface. "auto" rounds
         :func:`~skunderspec.manifold.intrinsic_dimension`.
     method : {"pca", "vae"}, default="pca"
-        A flat surface, or a curved one from a variational autoencoder. PCA takes X in its own
-        units, as scikit-learn's does. The VAE scales the columns itself.
+        PCA takes X in its own units, as scikit-learn's does. The VAE scales the columns itself.
     max_samples : int or None, default=100_000
         Fit on a random sample of at most this many rows, which bounds the cost. None uses all.
     hidden_layer_sizes : tuple of int, default=(128,)

@@ -29,7 +29,7 @@ from skunderspec._validation import (
 )
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
-from skunderspec.reweighting._learner import Learner, fit_first_steps, last_step
+from skunderspec.reweighting._refitter import Refitter, fit_first_steps, last_step
 from skunderspec.reweighting._search import Check, find_shortcut
 
 # The prior variance of the default model's log odds, which all features share.
@@ -211,8 +211,8 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         with naming_text_columns(X):
             self.estimator_, features = self._prepare(X, labels, given, rng)
             final = last_step(self.estimator_)
-            learner = Learner(final, features, codes, self.classes_, self.n_jobs)
-            finding = find_shortcut(learner, environments, weights, rng)
+            refitter = Refitter(final, features, codes, self.classes_, self.n_jobs)
+            finding = find_shortcut(refitter, environments, weights, rng)
             _fit_weighted(final, features, labels, finding.weights if finding.method else given)
 
         self.method_, self.shortcut_found_ = finding.method, finding.method is not None

@@ -5,14 +5,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from skunderspec.reweighting._learner import Answers
+from skunderspec.reweighting._refitter import Answers
 
 # A good model gets most rows right even where its shortcut fails, but is least sure of them.
 _UNSURE_SHARE = 0.05
 _N_DRAWS = 999
 
 
-class Comparison(NamedTuple):
+class Difficulty(NamedTuple):
     p_value: float  # of the hypothesis that all environments are equally hard
     easy: np.ndarray  # the codes of the easiest environments
     ratio: float  # of hard rows there to hard rows in the others, from 0 to 1
@@ -30,7 +30,7 @@ def compare_environments(
     environments: np.ndarray,
     weights: np.ndarray,
     rng: np.random.RandomState,
-) -> Comparison:
+) -> Difficulty:
     # In order of appearance, so that the draws and ties do not depend on anyone's name.
     y, (environments, codes) = pd.factorize(y)[0], pd.factorize(environments)
 
@@ -57,7 +57,7 @@ def compare_environments(
     easy = _easiest(observed - expected, variance, sizes)
     shares = [observed[side].sum() / (expected[side].sum() + 1e-9) for side in (easy, ~easy)]
     ratio = shares[0] / shares[1] if shares[0] < shares[1] else 1
-    return Comparison((1 + n_larger) / (1 + _N_DRAWS), np.sort(codes[easy]), ratio)
+    return Difficulty((1 + n_larger) / (1 + _N_DRAWS), np.sort(codes[easy]), ratio)
 
 
 def _draw_excess(sizes: np.ndarray, rate: float, rng: np.random.RandomState) -> np.ndarray:

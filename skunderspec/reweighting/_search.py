@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from skunderspec.reweighting._difficulty import compare_environments, find_hard_rows
-from skunderspec.reweighting._learner import Learner
+from skunderspec.reweighting._refitter import Refitter
 from skunderspec.reweighting._weights import balance_classes, subsample, upweight
 
 _N_FOLDS = 4
@@ -45,27 +45,27 @@ class Finding:
 
 
 def find_shortcut(
-    learner: Learner, environments: np.ndarray, weights: np.ndarray, rng: np.random.RandomState
+    refitter: Refitter, environments: np.ndarray, weights: np.ndarray, rng: np.random.RandomState
 ) -> Finding:
-    y = learner.y
+    y = refitter.y
     finding = Finding(weights, marked=np.zeros(len(y), dtype=bool), source=np.array([], dtype=int))
     if environments.max() == 0:
         return finding
     lots = rng.permutation(len(y))
-    folds = _stratified_folds(y + len(learner.classes) * environments, lots)
+    folds = _stratified_folds(y + len(refitter.classes) * environments, lots)
     balanced = balance_classes(y, environments, weights)
 
-    plain = learner.answer_held_out(balanced, folds)
-    comparison = compare_environments(find_hard_rows(plain, y), y, environments, weights, rng)
-    finding.checks["p_value"] = Check(comparison.p_value, _LEVEL, comparison.p_value <= _LEVEL)
+    plain = refitter.answer_held_out(balanced, folds)
+    difficulty = compare_environments(find_hard_rows(plain, y), y, environments, weights, rng)
+    finding.checks["p_value"] = Check(difficulty.p_value, _LEVEL, difficulty.p_value <= _LEVEL)
     if not finding.checks["p_value"].passed:
         return finding
 
-    finding.source, marked = comparison.easy, finding.marked
-    in_source = np.isin(environments, comparison.easy)
+    finding.source, marked = difficulty.easy, finding.marked
+    in_source = np.isin(environments, difficulty.easy)
     tried = ~in_source & np.isin(y, y[in_source])
     if tried.any():
-        marked[tried] = ~learner.answer(balanced, in_source, tried).right
+        marked[tried] = ~refitter.answer(balanced, in_source, tried).right
     unmarked = tried & ~marked
     enough = min(marked.sum(), unmarked.sum()) >= _MIN_MARKED
     finding.checks["n_marked"] = Check(marked.sum(), _MIN_MARKED, enough)
@@ -83,15 +83,15 @@ def find_shortcut(
         "upweight": lambda weights: upweight(y, marked, weights),
         "subsample": lambda weights: subsample(y, marked, weights, second_lots),
     }
-    needed = max(_MIN_GAIN, _SHARE_OF_GUESSING / len(learner.classes) - accuracy)
+    needed = max(_MIN_GAIN, _SHARE_OF_GUESSING / len(refitter.classes) - accuracy)
     trials = {}
     for name, reweigh in methods.items():
-        change = 1.0 * learner.answer_held_out(reweigh(balanced), folds).right - plain.right
+        change = 1.0 * refitter.answer_held_out(reweigh(balanced), folds).right - plain.right
         gain = _mean(change[marked], balanced[marked])
         loss = _mean(-change[unmarked], balanced[unmarked])
         trials[name] = {
             "gain": Check(gain.value, needed, gain.value >= needed),
-            "loss": _check_loss(gain, loss, price=1 + comparison.ratio),
+            "loss": _check_loss(gain, loss, price=1 + difficulty.ratio),
         }
     best = max(trials, key=lambda name: _merit(**trials[name]))
     finding.checks |= trials[best]

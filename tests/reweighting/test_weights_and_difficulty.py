@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 from scipy.stats import chi2_contingency
 
 from skunderspec.reweighting._difficulty import compare_environments, find_hard_rows
-from skunderspec.reweighting._learner import Answers
+from skunderspec.reweighting._refitter import Answers
 from skunderspec.reweighting._weights import balance_classes, subsample, upweight
 
 

@@ -21,7 +21,7 @@ class Answers(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Learner:
+class Refitter:
     """An unfitted classifier, and the rows that copies of it are fitted on."""
 
     classifier: Any
