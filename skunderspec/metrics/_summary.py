@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from shutil import get_terminal_size
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,12 @@ from numpy.typing import ArrayLike
 from skunderspec._parameters import check_parameter
 from skunderspec._saving import Saved
 from skunderspec.metrics._forecast import METHODS, MIN_ENVIRONMENTS, environment_forecast
-from skunderspec.metrics._measures import AT_THRESHOLD, TITLES, check_measures
+from skunderspec.metrics._measures import TITLES, check_measures
 from skunderspec.metrics._report import environment_report
 
 _DEFAULT_MEASURES = ("observed_expected", "slope", "auc")
-_LINE_WIDTH, _MAX_SHOWN, _GAP = 100, 100, "  "
+_DEFAULT_DECISIONS = ("net_benefit", "sensitivity", "specificity", "ppv", "npv")
+_LINE_WIDTH, _MAX_SHOWN, _GAP = 120, 100, "  "
 
 
 def environment_summary(
@@ -146,8 +148,8 @@ class EnvironmentSummary(Saved):
         table = self._shown()
         names = _padded("", table.index, str.ljust)
         columns = [_padded(title, cells, str.rjust) for title, cells in table.items()]
-        blocks = []
-        for block in _wrapped(columns, _LINE_WIDTH - len(names[0])):
+        blocks, width = [], min(get_terminal_size((_LINE_WIDTH, 0)).columns, _LINE_WIDTH)
+        for block in _wrapped(columns, width - len(names[0])):
             lines = [_GAP.join(cells).rstrip() for cells in zip(names, *block, strict=True)]
             if self.forecast is not None:
                 lines.insert(-2, "-" * len(lines[0]))
@@ -161,7 +163,10 @@ class EnvironmentSummary(Saved):
             return self._shown().to_html(classes=classes, border=0).replace("$", "<span>$</span>")
 
     def _measures(self) -> list[str]:
-        default = [*_DEFAULT_MEASURES, *(name for name in AT_THRESHOLD if name in self.report)]
+        default = [
+            *_DEFAULT_MEASURES,
+            *(name for name in _DEFAULT_DECISIONS if name in self.report),
+        ]
         chosen = default if self.measures is None else self.measures
         return check_measures(chosen, "measures", self.report.columns)
 

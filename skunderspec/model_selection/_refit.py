@@ -56,6 +56,9 @@ class CalibrationRefit:
     constant predictor, which the threshold keeps out. If no candidate reaches it, the most
     accurate one is picked, with a warning. Both scores are means over the folds.
 
+    With rare events a constant is nearly as accurate as any model, so put the threshold on the
+    AUC instead, as in the second example.
+
     Parameters
     ----------
     min_accuracy : float
@@ -76,6 +79,14 @@ class CalibrationRefit:
     ... }
     >>> CalibrationRefit(min_accuracy=0.7)(results)
     1
+
+    At 2% events, accuracy lets through the last candidate, which tells nobody apart. These are
+    the results of ``scoring={"accuracy": "accuracy", "auc": "roc_auc", "ece": ...}``:
+
+    >>> results["split0_test_accuracy"] = [0.98, 0.98, 0.98]
+    >>> results["split0_test_auc"] = [0.85, 0.78, 0.50]
+    >>> CalibrationRefit(0.97)(results), CalibrationRefit(0.7, accuracy="auc")(results)
+    (2, 1)
     """
 
     min_accuracy: float

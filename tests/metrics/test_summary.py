@@ -18,7 +18,8 @@ Y, SITES = RNG.random(1200) < P, np.arange(1200) % 4
 summarize = partial(environment_summary, Y, P, n_resamples=20, random_state=0)
 
 
-def test_the_cells_are_those_of_the_report_and_the_forecast():
+def test_the_cells_are_those_of_the_report_and_the_forecast(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     summary = summarize(groups=SITES, threshold=0.3, method="bayes", confidence_level=0.9)
     options = {"groups": SITES, "threshold": 0.3, "confidence_level": 0.9}
     site = environment_report(Y, P, n_resamples=20, random_state=0, **options).loc[2]
@@ -30,7 +31,7 @@ def test_the_cells_are_those_of_the_report_and_the_forecast():
     text = str(summary)
     assert "[{new_low:.2f}, {new_high:.2f}]".format(**pooled) in text
     assert all(cell in text for cell in summary.to_frame().stack())
-    assert max(map(len, text.splitlines())) <= 100
+    assert max(map(len, text.splitlines())) <= 80
 
 
 def test_names_stay_text():
@@ -53,7 +54,7 @@ def test_small_values_get_more_digits_and_unknown_ones_a_word():
 
 
 def test_many_sites_are_cut_short_but_not_the_forecast():
-    summary = summarize(groups=SITES)
+    summary = summarize(groups=SITES, measures="auc")
     summary.report = pd.concat([summary.report] * 30)
     lines = repr(summary).splitlines()
     assert lines[-4] == "and 20 more"

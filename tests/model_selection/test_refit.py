@@ -5,9 +5,10 @@ import pytest
 import skops.io
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
+from sklearn.dummy import DummyClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, LeaveOneGroupOut
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 
 from skunderspec.metrics import make_environment_scorer
 from skunderspec.model_selection import (
@@ -94,3 +95,18 @@ def test_mistakes_are_named():
 def test_rules_can_be_saved(rule):
     assert pickle.loads(pickle.dumps(rule)) == rule
     assert skops.io.loads(skops.io.dumps(rule), trusted=[type(rule)]) == rule
+
+
+@pytest.mark.usefixtures("routing")
+def test_with_rare_events_a_floor_on_the_auc_keeps_a_constant_out():
+    rng = np.random.default_rng(0)
+    X, sites = rng.normal(size=(6000, 1)), np.arange(6000) % 3
+    y = rng.logistic(size=6000) < 2 * X[:, 0] - 5
+    search = GridSearchCV(
+        Pipeline([("model", DummyClassifier())]),
+        {"model": [DummyClassifier(), LogisticRegression()]},
+        scoring={"accuracy": "accuracy", "auc": "roc_auc", "ece": make_environment_scorer()},
+        refit=CalibrationRefit(0.7, accuracy="auc"),
+    ).fit(X, y, groups=sites)
+    assert search.best_index_ == 1
+    assert CalibrationRefit(0.95)(search.cv_results_) == 0
