@@ -1,11 +1,12 @@
 """The forecast's 95% interval holds 92 to 98% of new sites, given 5, 10 or 40 that differ a lot.
 
-Also measured: sites that differ little, the real sites, and agreement with statsmodels. Pass the
-names of some tables to print only those. All take about 10 CPU minutes.
+Also measured: sites that differ little, small sites, real sites, and agreement with statsmodels.
+Pass the names of some tables to print only those. All take about 10 CPU minutes.
 """
 
 import argparse
 import warnings
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -24,19 +25,20 @@ from skunderspec.metrics._pooling import pool
 from skunderspec.metrics._site import Settings, read_sample
 
 SETTINGS = Settings(threshold=0.3, confidence_level=0.95, n_bins=15, strategy="uniform")
-METHODS, ROWS, N_NEW_SITES = ("reml", "bayes"), (300, 1300), 400
+METHODS, N_NEW_SITES = ("reml", "bayes"), 400
+ROWS, FEW_ROWS = (300, 1300), (20, 100)  # the range of a site's size
 # The model's log odds, as equally likely values.
 LOG_ODDS = stats.norm(-1, 1.3).ppf((np.arange(400) + 0.5) / 400)
 
 
-def true_risks(n_sites: int, i2: float, rng: np.random.Generator) -> np.ndarray:
+def true_risks(n_sites: int, i2: float, rng: np.random.Generator, rows: tuple = ROWS) -> np.ndarray:
     """Each site's risk at each of LOG_ODDS.
 
     Its intercept and slope vary i2 / (1 - i2) times as much as a site of average size estimates
     them, so that every measure has about this I².
     """
     design, p = np.stack([np.ones_like(LOG_ODDS), LOG_ODDS]), expit(0.9 * LOG_ODDS)
-    noise = np.linalg.inv(design * p * (1 - p) @ design.T * np.mean(ROWS) / len(p))
+    noise = np.linalg.inv(design * p * (1 - p) @ design.T * np.mean(rows) / len(p))
     return expit(rng.multivariate_normal([0, 0.9], noise * i2 / (1 - i2), n_sites) @ design)
 
 
@@ -48,8 +50,10 @@ def true_values(risks: np.ndarray) -> pd.DataFrame:
     return environment_report(y, expit(LOG_ODDS)[scores], groups=sites, **options).iloc[:, 2:]
 
 
-def draw_rows(risks: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-    sites = np.repeat(np.arange(len(risks)), rng.integers(*ROWS, len(risks)))
+def draw_rows(
+    risks: np.ndarray, rng: np.random.Generator, rows: tuple = ROWS
+) -> tuple[np.ndarray, ...]:
+    sites = np.repeat(np.arange(len(risks)), rng.integers(*rows, len(risks)))
     scores = rng.integers(len(LOG_ODDS), size=len(sites))
     return rng.random(len(sites)) < risks[sites, scores], expit(LOG_ODDS)[scores], sites
 
@@ -60,15 +64,15 @@ def estimates(y: np.ndarray, p: np.ndarray, sites: np.ndarray) -> dict[str, Esti
     return site_estimates(sample, codes, SETTINGS)
 
 
-def simulated(n_trials: int, seeds: range) -> None:
+def simulated(n_trials: int, rows: tuple, i2s: tuple, seeds: range) -> None:
     records = []
-    for i2, seed in product((0.9, 0.5, 0.2, 0), seeds):
+    for i2, seed in product(i2s, seeds):
         rng = np.random.default_rng(seed)
-        table = true_values(true_risks(N_NEW_SITES if i2 else 1, i2, rng))
+        table = true_values(true_risks(N_NEW_SITES if i2 else 1, i2, rng, rows))
         names, truth = table.columns, table.to_numpy()
         # The share that an interval holds varies less from trial to trial with more sites.
         for n_sites in np.repeat([5, 10, 40], np.array([4, 2, 1]) * n_trials // (4 * len(seeds))):
-            known = estimates(*draw_rows(true_risks(n_sites, i2, rng), rng))
+            known = estimates(*draw_rows(true_risks(n_sites, i2, rng, rows), rng, rows))
             for method in METHODS:
                 forecast = pool_sites(known, True, SETTINGS, method)
                 low, high = forecast[["new_low", "new_high"]].to_numpy().T
@@ -140,14 +144,15 @@ def against_statsmodels(seeds: range) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["statsmodels", "real", "simulated"])
+    parser.add_argument("tables", nargs="*", default=["statsmodels", "real", "simulated", "small"])
     parser.add_argument("--trials", type=int, default=400, help="with five sites")
     parser.add_argument("--seed", type=int, default=100, help="the first of five")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
     seeds = range(options.seed, options.seed + 5)
     tables = {"statsmodels": against_statsmodels, "real": real}
-    tables["simulated"] = lambda seeds: simulated(options.trials, seeds)
+    tables["simulated"] = partial(simulated, options.trials, ROWS, (0.9, 0.5, 0.2, 0))
+    tables["small"] = partial(simulated, options.trials, FEW_ROWS, (0.5,))
     for name in options.tables:
         tables[name](seeds)
 

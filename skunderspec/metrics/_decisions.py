@@ -78,8 +78,9 @@ def net_benefit(
     thresholds = check_thresholds(threshold, "threshold")
     check_parameter("prevalence", prevalence, NONE | number(0, 1, strict=True))
     check_parameter("standardized", standardized, BOOLEAN)
-    forecasts = check_predictions(y_true, y_prob, sample_weight, labels, pos_label).forecasts()
-    outcomes, _, weights = forecasts
+    predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
+    predictions.warn_if_reversed(pos_label)
+    outcomes, _, weights = forecasts = predictions.forecasts()
     shares = np.array([weights @ outcomes, weights @ ~outcomes]) / weights.sum()
     treated = treated_weights(forecasts, thresholds) / weights.sum()
     if (prevalence is not None and not shares.all()) or (standardized and not shares[0]):

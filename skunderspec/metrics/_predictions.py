@@ -15,7 +15,13 @@ from skunderspec._score_columns import (
     read_scores,
 )
 from skunderspec._tensors import from_tensor
-from skunderspec._validation import check_labels, check_sample_weight, encode_labels, quote
+from skunderspec._validation import (
+    check_labels,
+    check_sample_weight,
+    encode_labels,
+    quote,
+    warn_if_reversed,
+)
 from skunderspec._warn import warn
 
 _KINDS = one_of("auto", "positive_class", "top_label", "class_wise")
@@ -55,6 +61,13 @@ class Predictions(NamedTuple):
     def forecasts(self) -> Forecasts:
         """The positive class if there are two classes, else the top label."""
         return Forecasts(*self) if self.is_binary else self.top_label()
+
+    def warn_if_reversed(self, pos_label: Any) -> None:
+        if self.is_binary:
+            positive = (
+                "the second class in sorted order" if pos_label is None else quote([pos_label])
+            )
+            warn_if_reversed(self.probabilities, self.codes, positive)
 
     def top_label(self) -> Forecasts:
         codes, p, weights = self
@@ -132,6 +145,15 @@ def follow_names(
             "probability of that class."
         )
     return scores, labels, pos_label if named is None else named
+
+
+def positive_class(y_true: ArrayLike, y_prob: Any, labels: ArrayLike | None, pos_label: Any) -> Any:
+    """The class that :func:`check_predictions` counts as events, or None for the top label."""
+    y_true = from_tensor(y_true)
+    scores, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
+    if pos_label is not None or scores[0].size > 2:
+        return pos_label
+    return column_classes(check_labels(y_true, len(scores)), 2, labels).item(1)
 
 
 def column_classes(

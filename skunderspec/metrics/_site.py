@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skunderspec._parameters import NONE, check_parameter, number
-from skunderspec._validation import check_groups, quote, warn_if_reversed
+from skunderspec._validation import check_groups
 from skunderspec._warn import warn
 from skunderspec.metrics._binned import assign_bins, check_bins
 from skunderspec.metrics._decisions import THRESHOLD
@@ -52,9 +52,7 @@ def read_sample(
         )
     else:
         warn_of_certain(predictions.forecasts())
-    if predictions.is_binary:
-        positive = "the second class in sorted order" if pos_label is None else quote([pos_label])
-        warn_if_reversed(p, predictions.codes, positive)
+    predictions.warn_if_reversed(pos_label)
     sample, order = sort_sample(predictions, clusters)
     return sample, names, codes[order]
 

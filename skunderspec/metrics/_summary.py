@@ -16,6 +16,7 @@ from skunderspec._parameters import check_parameter
 from skunderspec._saving import Saved
 from skunderspec.metrics._forecast import METHODS, MIN_ENVIRONMENTS, environment_forecast
 from skunderspec.metrics._measures import TITLES, check_measures
+from skunderspec.metrics._predictions import positive_class
 from skunderspec.metrics._report import environment_report
 
 _DEFAULT_MEASURES = ("observed_expected", "slope", "auc")
@@ -70,7 +71,9 @@ def environment_summary(
     if measures is not None:
         check_measures(measures, "measures")
     report, forecast = report_and_forecast(y_true, y_prob, groups, method, report_params)
-    return EnvironmentSummary(report, forecast, measures)
+    event = positive_class(y_true, y_prob, *map(report_params.get, ("labels", "pos_label")))
+    title = "Correct" if event is None else "Events" if event == 1 else f"Events ({event})"
+    return EnvironmentSummary(report, forecast, measures, title)
 
 
 def report_and_forecast(
@@ -98,11 +101,14 @@ class EnvironmentSummary(Saved):
         From :func:`environment_forecast`.
     measures : str or sequence of str, default=None
         The measures to show, as in :func:`environment_summary`.
+    events_title : str, default="Events"
+        The heading of ``n_events``, which can say what was counted.
     """
 
     report: pd.DataFrame
     forecast: pd.DataFrame | None = None
     measures: str | Sequence[str] | None = None
+    events_title: str = "Events"
 
     def __post_init__(self) -> None:
         self._measures()
@@ -129,7 +135,7 @@ class EnvironmentSummary(Saved):
         below = [] if forecast is None else ["Typical", "Next"]
         columns = {
             title: [f"{count:,}" for count in report[name]] + [""] * len(below)
-            for name, title in (("n_samples", "Rows"), ("n_events", "Events"))
+            for name, title in (("n_samples", "Rows"), ("n_events", _printable(self.events_title)))
         }
         for name in self._measures():
             cells = report.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(float)

@@ -137,6 +137,7 @@ class DecisionCurveDisplay:
         check_parameter("standardized", standardized, BOOLEAN)
         check_parameter("confidence_level", confidence_level, number(0, 1, strict=True))
         predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
+        predictions.warn_if_reversed(pos_label)
         names, row_sets = environment_rows(groups, predictions.weights)
         _check_count(len(names), _MAX_PANELS)
         if thresholds is None:

@@ -171,6 +171,7 @@ class ReliabilityDisplay:
         check_bins(1 if isinstance(n_bins, str) else n_bins, strategy)
         check_parameter("confidence_level", confidence_level, number(0, 1, strict=True))
         predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
+        predictions.warn_if_reversed(pos_label)
         names, row_sets = environment_rows(groups, predictions.weights)
         sites = [predictions.take(rows).forecasts() for rows in row_sets]
         z = norm.ppf((1 + confidence_level) / 2)

@@ -69,3 +69,17 @@ def test_mistakes_are_named():
         summarize(groups=SITES, measures=["f1"])
     with pytest.raises(ValueError, match="method must be"):
         summarize(groups=SITES % 2, method="dl")
+
+
+def test_the_heading_says_what_an_event_is():
+    def heading(y, p, **options):
+        return (
+            environment_summary(y, p, groups=SITES, n_resamples=0, **options).to_frame().columns[1]
+        )
+
+    y, both = np.where(Y, "disease", "healthy"), np.c_[P, 1 - P]
+    assert heading(Y, P) == "Events"
+    assert heading(y, both) == "Events (healthy)"
+    assert heading(y, both, pos_label="disease") == "Events (disease)"
+    assert heading(y, pd.Series(P, name="disease")) == "Events (disease)"
+    assert heading(np.arange(1200) % 3, RNG.dirichlet([1, 1, 1], 1200)) == "Correct"
