@@ -24,6 +24,11 @@ OLD_NAMES = {
 }
 
 
+def _add_no_verdict(state: State) -> None:
+    if "penalty_weight_" in state:
+        state["shortcut_found_"] = None
+
+
 def _name_the_metric(state: State) -> None:
     function, greater_is_better, response_method, *_ = state["metric"]
     is_private = getattr(function, "__module__", "") == "skunderspec.metrics._scores"
@@ -34,6 +39,7 @@ def _name_the_metric(state: State) -> None:
 
 # By the name of a public class. Each edits a state in which every helper is a plain dict.
 _UPGRADES: dict[str, Callable[[State], None]] = {
+    "CLOvENetwork": _add_no_verdict,
     "EnvironmentScorer": _name_the_metric,
 }
 

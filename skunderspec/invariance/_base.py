@@ -23,6 +23,7 @@ from skunderspec._nn.scaling import Scaling, fit_scaling
 from skunderspec._nn.settings import NETWORK_RULES, Settings
 from skunderspec._nn.training import Trainer
 from skunderspec._nn.user_modules import ACTIVATION_CELLS, module_outputs
+from skunderspec._nn.wild_cells import without_wild_rows
 from skunderspec._parameters import AUTO, fit_method, integer, number, one_of
 from skunderspec._validation import (
     check_groups,
@@ -34,9 +35,9 @@ from skunderspec._validation import (
 )
 from skunderspec.invariance._learner import Learner, Problem
 from skunderspec.invariance._plan import Plan
-from skunderspec.invariance._tasks import Classification, Task
+from skunderspec.invariance._row_weights import count_draws
+from skunderspec.invariance._tasks import Classification
 from skunderspec.invariance._warnings import (
-    warn_if_collapsed,
     warn_of_one_sided,
     warn_of_weak_environments,
 )
@@ -63,8 +64,35 @@ class EnvironmentNetwork(ModuleEstimator):
     _plan: Plan | None = None
     _scaling: Scaling | None = None
 
-    def _train(self, learner: Learner, task: Task) -> None:
+    def _train(self, trainer: Trainer, problem: Problem) -> Learner:
         raise NotImplementedError
+
+    def _learner(
+        self,
+        trainer: Trainer,
+        problem: Problem,
+        *,
+        penalised: bool,
+        start: dict[str, Tensor] | None = None,
+    ) -> Learner:
+        """For the final fit. It continues from the last fit if that is wanted, or ``start``."""
+        if self._is_warm:
+            start = self._earlier_weights()
+        earlier = self._plan if self._is_warm else None
+        learner = Learner(trainer, problem, penalised=penalised, weights=start, earlier=earlier)
+        if trainer.n_classes and not learner.is_built_in:
+            x = probing.first_rows(learner.network, problem.rows)
+            probing.warn_if_squashed(learner.network, x)
+        return learner
+
+    def _check_weights(self, X: Matrix, sample_weight: ArrayLike | None) -> np.ndarray:
+        weights = check_sample_weight(sample_weight, X.shape[0])
+        if self.module is not None:
+            return weights
+        return without_wild_rows(X, weights, getattr(self, "feature_names_in_", None))
+
+    def _warn_of_environments(self, rows: Rows) -> None:
+        warn_of_weak_environments(rows, self.environments_)
 
     def _encode_target(self, y: ArrayLike, n_rows: int, name: str) -> np.ndarray:
         """More labels or targets, in the form of the training ones."""
@@ -83,9 +111,9 @@ class EnvironmentNetwork(ModuleEstimator):
             self._scaling = fit_scaling(X, weights)
         columns = {"y": y, "weight": weights, "environment": codes}
         device = training_device(self.device)
-        rows = Rows(X, np.flatnonzero(weights), columns, self._scaling, device)
+        rows = count_draws(Rows(X, np.flatnonzero(weights), columns, self._scaling, device))
         if groups is not None and self.penalty_weight != 0:
-            warn_of_weak_environments(rows, self.environments_)
+            self._warn_of_environments(rows)
         return rows
 
     def _validation_rows(self, like: Rows, validation_data: Any) -> Rows:
@@ -96,34 +124,25 @@ class EnvironmentNetwork(ModuleEstimator):
         if groups is not None:
             codes = encode_groups(groups, n_rows, "groups of validation_data").codes
         y = self._encode_target(y, n_rows, "y of validation_data")
-        columns = {"y": y, "weight": np.ones(n_rows), "environment": codes}
+        ones = np.ones(n_rows)
+        columns = {"y": y, "weight": ones, "repeats": ones, "environment": codes}
         return replace(like, X=X, index=np.arange(n_rows), columns=columns)
 
-    def _fit_network(self, problem: Problem, task: Task, validation_data: Any) -> None:
-        rows, is_warm = problem.rows, self._is_warm
+    def _fit_network(self, problem: Problem, validation_data: Any) -> None:
+        rows = problem.rows
         problem = replace(problem, allow_lbfgs=self._allows_lbfgs())
         if validation_data is not None:
             problem = replace(problem, validation=self._validation_rows(rows, validation_data))
         n_classes = len(getattr(self, "classes_", ()))
         trainer = Trainer(Settings.of(self), self._make_generator(), rows.device, n_classes)
-        with trainer.isolated():
-            learner = Learner(
-                trainer,
-                problem,
-                penalised=self.penalty_weight != 0,
-                weights=self._earlier_weights() if is_warm else None,
-                earlier=self._plan if is_warm else None,
-            )
-            if n_classes and not learner.is_built_in:
-                probing.warn_if_squashed(learner.network, probing.first_rows(learner.network, rows))
-            self._train(learner, task)
-            warn_if_collapsed(learner.measure(task.gain)["gain"], self.penalty_weight_)
+        learner = self._train(trainer, problem)
+        network = learner.release()
         self._plan, self.solver_ = learner.plan, learner.plan.solver
         self._record(trainer)
-        if isinstance(learner.network, MLP):
-            self.coefs_, self.intercepts_ = learner.network.export(rows.scaling)
+        if isinstance(network, MLP):
+            self.coefs_, self.intercepts_ = network.export(rows.scaling)
         else:
-            self.module_ = learner.network.cpu()
+            self.module_ = network.cpu()
 
     def _earlier_weights(self) -> dict[str, Tensor]:
         """A change between a module and a built-in network gives none, which loading refuses."""
@@ -195,17 +214,20 @@ class EnvironmentClassifier(ClassifierMixin, EnvironmentNetwork):
         """
         X = self._check_training_inputs(X)
         labels = check_labels(y, X.shape[0])
-        weights = check_sample_weight(sample_weight, X.shape[0])
+        weights = self._check_weights(X, sample_weight)
         if self._is_warm:
             codes = self._encode_target(labels, len(labels), "y")
         else:
             self.classes_, codes = find_classes(labels, weights)
         rows = self._environment_rows(X, codes, weights, groups)
-        if self.penalty_weight != 0:
-            warn_of_one_sided(rows, self.environments_)
-        problem = Problem(rows, self._n_logits(), binary=len(self.classes_) == 2)
-        self._fit_network(problem, Classification(), validation_data)
+        task = Classification(np.bincount(codes, weights / weights.sum(), len(self.classes_)))
+        problem = Problem(rows, task, self._n_logits(), binary=len(self.classes_) == 2)
+        self._fit_network(problem, validation_data)
         return self
+
+    def _warn_of_environments(self, rows: Rows) -> None:
+        super()._warn_of_environments(rows)
+        warn_of_one_sided(rows, self.environments_)
 
     def _encode_target(self, y: ArrayLike, n_rows: int, name: str) -> np.ndarray:
         return encode_labels(y, self.classes_, n_rows, name)

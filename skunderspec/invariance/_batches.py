@@ -5,7 +5,6 @@ from dataclasses import replace
 from itertools import repeat
 
 import numpy as np
-import pandas as pd
 import torch
 from scipy import sparse
 
@@ -18,25 +17,6 @@ ROWS_PER_ENVIRONMENT = 4096
 _FULL_BATCH_CELLS = 2**25
 _MINIBATCH_CELLS = 2**23
 _VALIDATION_ACTIVATIONS = 256
-# Beyond a few columns rows seldom repeat, and looking would cost more than it saves.
-_MERGE_FEATURES = 16
-_MERGE_ROWS = 2**21
-
-
-def merge_repeated_rows(rows: Rows) -> Rows:
-    """Replace equal rows by one with their total weight, which leaves the full-batch loss as it is.
-
-    A table of a few categorical columns shrinks by orders of magnitude.
-    """
-    if sparse.issparse(rows.X) or row_size(rows.X) > _MERGE_FEATURES or len(rows) > _MERGE_ROWS:
-        return rows
-    labels = [rows.columns[name][rows.index] for name in ("environment", "y")]
-    table = pd.DataFrame(np.column_stack([*labels, rows.X[rows.index]]).astype(np.float64))
-    kinds = table.groupby(list(table), sort=False).ngroup().to_numpy()
-    index = rows.index[np.unique(kinds, return_index=True)[1]]
-    weights = np.zeros(rows.X.shape[0])
-    weights[index] = np.bincount(kinds, rows.columns["weight"][rows.index])
-    return replace(rows, index=index, columns={**rows.columns, "weight": weights})
 
 
 def fits_in_one_batch(rows: Rows, activations_per_row: int) -> bool:
@@ -55,17 +35,11 @@ def environment_counts(rows: Rows) -> np.ndarray:
     return np.bincount(rows.columns["environment"][rows.index], minlength=n_environments)
 
 
-def counted_rows(rows: Rows) -> np.ndarray:
-    """How many rows each row in use stands for: its weight, rescaled if the mean is below 1."""
-    weights = rows.columns["weight"][rows.index]
-    return weights / min(1.0, weights.mean())
-
-
 def validation_batch(rows: Rows, generator: torch.Generator) -> Batch:
     """The held-out rows, or a fixed sample of them if they would fill the memory."""
     fits = fits_in_one_batch(rows, _VALIDATION_ACTIVATIONS)
     size = None if fits else _FULL_BATCH_CELLS // (row_size(rows.X) + _VALIDATION_ACTIVATIONS)
-    batches = EnvironmentBatches(rows, counted_rows(rows).sum(), size, generator)
+    batches = EnvironmentBatches(rows, size, generator)
     return {**next(batches), "held_out": True}
 
 
@@ -73,14 +47,10 @@ class EnvironmentBatches:
     """Endless batches, in order of environment. ``batch_size=None`` means all the rows.
 
     Beside the rows' columns a batch has "rows", its `Partition`; "counts", the rows from each
-    environment; and "sampled", which tells whether any row was left out. ``n_rows`` is how many
-    rows the data stand for, which merging and weights make differ from ``len(rows)``.
+    environment; and "sampled", which tells whether any row was left out.
     """
 
-    def __init__(
-        self, rows: Rows, n_rows: float, batch_size: int | None, generator: torch.Generator
-    ) -> None:
-        self._n_rows = n_rows
+    def __init__(self, rows: Rows, batch_size: int | None, generator: torch.Generator) -> None:
         codes = rows.columns["environment"][rows.index]
         available = environment_counts(rows)
         # A penalty on pairs of rows needs two from each environment.
@@ -107,5 +77,5 @@ class EnvironmentBatches:
     def _describe(self, batch: Batch) -> Batch:
         partition = partition_rows(batch["environment"], batch["weight"], self._sizes)
         if not self.sampled:
-            partition = partition._replace(repeats=self._n_rows * partition.pooled)
+            partition = partition._replace(repeats=batch["repeats"])
         return {**batch, "rows": partition, "counts": self.counts, "sampled": self.sampled}

@@ -4,12 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from skunderspec.invariance._base import EnvironmentClassifier
-from skunderspec.invariance._clove_training import CLOVE_RULES, run_clove
-from skunderspec.invariance._learner import Learner
-from skunderspec.invariance._tasks import Task
+from skunderspec.invariance._clove_training import CLOvENetwork
 
 
-class CLOvEClassifier(EnvironmentClassifier):
+class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
     """A classifier that ignores spurious features by staying calibrated in every environment.
 
     It minimises the log loss plus ``penalty_weight`` times a kernel measure of each environment's
@@ -31,9 +29,9 @@ class CLOvEClassifier(EnvironmentClassifier):
         included. It receives the rows of X as they are, and returns one logit per class, or one in
         all for two classes.
     penalty_weight : float or "auto", default="auto"
-        0 is ordinary training. "auto" is a tenth of the rows in a batch, lowered where the
-        environments differ in ways that no model removes. That suits data with a strong spurious
-        feature; on other data, search over 0, 10, 100 and "auto" with environments left out.
+        0 is ordinary training, and any number is used as it is. "auto" first trains trial models
+        on half of the rows. If the other half shows a shortcut that the penalty removes, the
+        weight is a tenth of the effective rows in a batch. Otherwise it is 0.
     kernel : {"gaussian", "laplacian"}, default="gaussian"
         "gaussian" measures each class's calibration curve and slope on the logits, and trains
         well. "laplacian" is the authors' sum of squared top-label MMCE, which often traps the
@@ -99,8 +97,15 @@ class CLOvEClassifier(EnvironmentClassifier):
         The sorted labels.
     environments_ : ndarray of shape (n_environments,)
         The sorted labels of the training environments.
+    shortcut_found_ : bool or None
+        Whether ``penalty_weight="auto"`` kept the penalty. If not, the model is that of
+        ``penalty_weight=0``. None if the weight was a number.
+    evidence_ : DataFrame or None
+        The reasons, with a row for each trial model. ``p_value`` tests that its calibration is
+        the same in all environments, prevalence aside. ``differences`` and ``skill`` are shares
+        of the plain model's, and ``passed`` tells whether the row speaks for a shortcut.
     penalty_weight_ : float
-        The weight in the last stage.
+        The weight that was used.
     coef_, intercept_ : ndarray of shape (n_logits, n_features) and (n_logits,)
         For a linear model, its parameters in the units of X.
     coefs_, intercepts_ : list of ndarray
@@ -112,7 +117,7 @@ class CLOvEClassifier(EnvironmentClassifier):
     solver_ : str
         The solver that was used.
     n_iter_ : int
-        Optimiser steps over all stages.
+        Optimiser steps over all stages, those of the trials included.
     n_features_in_ : int
         Number of features seen in ``fit``.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -136,8 +141,6 @@ class CLOvEClassifier(EnvironmentClassifier):
     >>> print(f"{model.score(data.X_test, data.y_test):.2f}")
     0.75
     """
-
-    _rules = CLOVE_RULES
 
     def __init__(
         self,
@@ -191,6 +194,3 @@ class CLOvEClassifier(EnvironmentClassifier):
         self.input_dtype = input_dtype
         self.mixed_precision = mixed_precision
         self.chunk_size = chunk_size
-
-    def _train(self, learner: Learner, task: Task) -> None:
-        self.penalty_weight_ = run_clove(self, learner, task)

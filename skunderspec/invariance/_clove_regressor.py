@@ -13,15 +13,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._parameters import fit_method
 from skunderspec._tensors import from_tensor
-from skunderspec._validation import check_sample_weight
-from skunderspec.invariance._base import EnvironmentNetwork
-from skunderspec.invariance._clove_training import CLOVE_RULES, run_clove
-from skunderspec.invariance._last_layer import rescale_layer
-from skunderspec.invariance._learner import Learner, Problem
-from skunderspec.invariance._tasks import Regression, Task
+from skunderspec.invariance._clove_training import CLOvENetwork
+from skunderspec.invariance._learner import Problem
+from skunderspec.invariance._tasks import Regression
 
 
-class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
+class CLOvERegressor(RegressorMixin, CLOvENetwork):
     """A regressor that ignores spurious features by keeping its errors alike in every environment.
 
     It minimises the logarithm of the root mean squared error plus ``penalty_weight`` times a
@@ -43,9 +40,9 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
         included. It receives the rows of X as they are, and returns one prediction in the units
         of y.
     penalty_weight : float or "auto", default="auto"
-        0 is ordinary training. "auto" is a tenth of the rows in a batch, lowered where the
-        environments differ in ways that no model removes. That suits data with a strong spurious
-        feature; on other data, search over 0, 10, 100 and "auto" with environments left out.
+        0 is ordinary training, and any number is used as it is. "auto" first trains trial models
+        on half of the rows. If the other half shows a shortcut that the penalty removes, the
+        weight is a tenth of the effective rows in a batch. Otherwise it is 0.
     kernel : {"gaussian", "laplacian"}, default="gaussian"
         "gaussian" is smooth, and trains well. "laplacian" sums the environments' squared MMCE,
         with the normal quantile of the standardised prediction in place of a confidence.
@@ -108,8 +105,15 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
     ----------
     environments_ : ndarray of shape (n_environments,)
         The sorted labels of the training environments.
+    shortcut_found_ : bool or None
+        Whether ``penalty_weight="auto"`` kept the penalty. If not, the model is that of
+        ``penalty_weight=0``. None if the weight was a number.
+    evidence_ : DataFrame or None
+        The reasons, with a row for each trial model. ``p_value`` tests that its calibration is
+        the same in all environments, prevalence aside. ``differences`` and ``skill`` are shares
+        of the plain model's, and ``passed`` tells whether the row speaks for a shortcut.
     penalty_weight_ : float
-        The weight in the last stage.
+        The weight that was used.
     coef_, intercept_ : ndarray of shape (n_features,), and float
         For a linear model, its parameters in the units of X.
     coefs_, intercepts_ : list of ndarray
@@ -121,7 +125,7 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
     solver_ : str
         The solver that was used.
     n_iter_ : int
-        Optimiser steps over all stages.
+        Optimiser steps over all stages, those of the trials included.
     n_features_in_ : int
         Number of features seen in ``fit``.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -140,8 +144,6 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
     >>> bool(abs(model.coef_[data.spurious]).max() < 0.05)
     True
     """
-
-    _rules = CLOVE_RULES
 
     def __init__(
         self,
@@ -228,13 +230,13 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
             The fitted estimator.
         """
         X = self._check_training_inputs(X)
-        weights = check_sample_weight(sample_weight, X.shape[0])
+        weights = self._check_weights(X, sample_weight)
         target = self._standardise_target(y, weights)
         # A user's module predicts in the units of y, as it did if it was trained before.
         in_units_of_y = Regression(self._y_mean, self._y_scale or 1.0)
         task = Regression() if self.module is None else in_units_of_y
         rows = self._environment_rows(X, target, weights, groups)
-        self._fit_network(Problem(rows, n_outputs=1), task, validation_data)
+        self._fit_network(Problem(rows, task, n_outputs=1), validation_data)
         if self.module is None:
             self.coefs_[-1] *= self._y_scale
             self.intercepts_[-1] = self.intercepts_[-1] * self._y_scale + self._y_mean
@@ -282,16 +284,6 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
         (*coefs, coef), (*intercepts, intercept) = self.coefs_, self.intercepts_
         scale = self._y_scale or 1.0
         return [*coefs, coef / scale], [*intercepts, (intercept - self._y_mean) / scale]
-
-    def _train(self, learner: Learner, task: Task) -> None:
-        """A module trains on the standardised target too, where its last layer allows."""
-        if (found := learner.output_layer()) is None:
-            self.penalty_weight_ = run_clove(self, learner, task)
-            return
-        layer, mean, scale = found[0], self._y_mean, self._y_scale or 1.0
-        rescale_layer(layer, 1 / scale, -mean / scale)
-        self.penalty_weight_ = run_clove(self, learner, Regression())
-        rescale_layer(layer, scale, mean)
 
 
 def _check_target(y: ArrayLike, n_rows: int, name: str) -> np.ndarray:

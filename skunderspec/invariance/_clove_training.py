@@ -1,27 +1,27 @@
 """The stages by which CLOvE reaches a model that is calibrated in every environment."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
+import pandas as pd
+from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from skunderspec._nn.batching import Batch
-from skunderspec._nn.settings import resolve
-from skunderspec._parameters import number, one_of
-from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES
-from skunderspec.invariance._learner import Learner
-from skunderspec.invariance._tasks import Task
+from skunderspec._nn.training import Trainer
+from skunderspec._parameters import number
+from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentNetwork
+from skunderspec.invariance._gate import EVIDENCE_COLUMNS, look_for_shortcut
+from skunderspec.invariance._learner import Learner, Problem
+from skunderspec.invariance._refit import refit_outside_the_shortcut
+from skunderspec.invariance._row_weights import balance_classes
+from skunderspec.invariance._tasks import Classification, Task
+from skunderspec.invariance._warnings import warn_if_unfinished
+from skunderspec.losses._calibration import KERNEL
 
-CLOVE_RULES = {
-    **ENVIRONMENT_NETWORK_RULES,
-    "kernel": one_of("gaussian", "laplacian"),
-    "shared_weight": number(0),
-}
 # Sampling noise adds about 1 / n to the penalty, so a weight in proportion to n is as strong as
 # the data can bear.
 _WEIGHT_PER_ROW = 0.1
-# Up to this multiple of its sampling noise, a penalty counts as brought to zero.
-_NOISE_MULTIPLE = 2.0
 # L-BFGS's long steps can leap the penalty into the basin of a spurious model, unless it is steep.
 # Much steeper, and the stage ends too underconfident to recover.
 _LBFGS_AGREEMENT_BOOST = 2.0
@@ -36,83 +36,83 @@ class _Objective:
 
     def __call__(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
         terms = self.task.loss(outputs, batch)
-        if self.weight:
-            terms["penalty"] = self.weight * self._penalty(outputs, batch, batch["sampled"])
-        return terms
-
-    def penalty_and_noise(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        penalty = self._penalty(outputs, batch, unbiased=False)
-        return {"penalty": penalty, "noise": penalty - self._penalty(outputs, batch, unbiased=True)}
-
-    def _penalty(self, outputs: Tensor, batch: Batch, unbiased: bool) -> Tensor:
+        if not self.weight:
+            return terms
         penalty = self.task.penalty(
-            kernel=self.kernel, shared_weight=self.shared_weight, unbiased=unbiased
+            kernel=self.kernel, shared_weight=self.shared_weight, unbiased=batch["sampled"]
         )
-        return penalty(self.task.standardised(outputs).T, batch["y"], batch["rows"])
+        value = penalty(self.task.standardised(outputs).T, batch["y"], batch["rows"])
+        return {**terms, "penalty": self.weight * value}
 
 
-@dataclass(frozen=True)
-class CLOvE:
-    """The estimator's parameters that belong to the method."""
+class CLOvENetwork(EnvironmentNetwork):
+    """The method, for the classifier and the regressor."""
 
-    penalty_weight: float | str
+    _rules = {**ENVIRONMENT_NETWORK_RULES, "kernel": KERNEL, "shared_weight": number(0)}  # noqa: RUF012
+
     kernel: str
     shared_weight: float
     warm_up: int
+    shortcut_found_: bool | None
+    _evidence: list[dict[str, Any]] | None = None
+    _balanced = False
 
+    @property
+    def evidence_(self) -> pd.DataFrame | None:
+        """What ``penalty_weight="auto"`` saw on held-out rows, with a row for each trial model."""
+        check_is_fitted(self)
+        if self._evidence is None:
+            return None
+        return pd.DataFrame(self._evidence, columns=EVIDENCE_COLUMNS).set_index("model")
 
-def run_clove(estimator: Any, learner: Learner, task: Task) -> float:
-    method = CLOvE(*(getattr(estimator, entry.name) for entry in fields(CLOvE)))
-    if estimator._is_warm:
-        return _continue_clove(learner, task, method, estimator.penalty_weight_)
-    return train_clove(learner, task, method)
+    def _train(self, trainer: Trainer, problem: Problem) -> Learner:
+        weight: Any = self.penalty_weight
+        start = None
+        if weight != "auto":
+            self.shortcut_found_, self._evidence, self._balanced = None, None, False
+        elif self._is_warm:
+            weight = self.penalty_weight_
+        else:
+            verdict = look_for_shortcut(trainer, problem, self._run_trial)
+            start, self._evidence, self._balanced = (
+                verdict.weights,
+                verdict.evidence,
+                verdict.balanced,
+            )
+            self.shortcut_found_ = start is not None
+            weight = "auto" if self.shortcut_found_ else 0.0
+        if self._balanced:
+            problem = replace(problem, rows=balance_classes(problem.rows))
 
+        with trainer.isolated():
+            learner = self._learner(trainer, problem, penalised=weight != 0, start=start)
+            loss = self._objective(learner, weight)
+            if start is None and not self._is_warm:
+                self._run_first_stages(learner, loss)
+            learner.run("calibration", loss)
+            self.penalty_weight_ = loss.weight
+            warn_if_unfinished(learner, loss, loss.weight)
+            if self.shortcut_found_ and isinstance(learner.task, Classification):
+                refit_outside_the_shortcut(learner)
+        return learner
 
-def _continue_clove(learner: Learner, task: Task, method: CLOvE, weight: float) -> float:
-    """Run only the last stage, with the ``weight`` of the fit before unless the user gave one."""
-    weight = resolve(method.penalty_weight, weight)
-    learner.run("calibration", _Objective(task, method.kernel, weight, method.shared_weight))
-    return float(weight)
-
-
-def train_clove(learner: Learner, task: Task, method: CLOvE) -> float:
-    """Run every stage, and return the penalty weight of the last one."""
-    weight = resolve(method.penalty_weight, _automatic_weight(learner, method))
-    loss = _Objective(task, method.kernel, weight, method.shared_weight)
-    learner.restart_if_untrained(task.gain)
-    if method.warm_up:
-        learner.run("warm-up", task.loss, steps=method.warm_up)
-    if not (weight and method.kernel == "gaussian" and method.shared_weight):
+    def _run_trial(self, learner: Learner, penalised: bool) -> None:
+        loss = self._objective(learner, "auto" if penalised else 0.0)
+        self._run_first_stages(learner, loss)
         learner.run("calibration", loss)
-    elif task.agrees_first:
-        boost = _LBFGS_AGREEMENT_BOOST if learner.plan.solver == "lbfgs" else 1.0
-        agreement = replace(loss, weight=boost * weight, shared_weight=0.0)
-        learner.run("agreement", agreement)
-        loss = replace(loss, weight=weight / _excess_over_noise(learner, method, agreement))
-        learner.stretch(loss)
-        learner.run("calibration", loss)
-    else:
-        learner.run("calibration", loss)
-        if (excess := _excess_over_noise(learner, method, loss)) > 1:
-            loss = replace(loss, weight=weight / excess)
-            learner.run("relaxation", loss)
-    return float(loss.weight)
 
+    def _run_first_stages(self, learner: Learner, loss: _Objective) -> None:
+        learner.restart_if_untrained()
+        if self.warm_up:
+            learner.run("warm-up", learner.task.loss, steps=self.warm_up)
+        is_gaussian = loss.weight and self.kernel == "gaussian"
+        if is_gaussian and self.shared_weight and learner.task.agrees_first:
+            boost = _LBFGS_AGREEMENT_BOOST if learner.plan.solver == "lbfgs" else 1.0
+            learner.run("agreement", replace(loss, weight=boost * loss.weight, shared_weight=0.0))
+            learner.stretch(loss)
 
-def _automatic_weight(learner: Learner, method: CLOvE) -> float:
-    weight = _WEIGHT_PER_ROW * learner.n_batch_rows
-    is_a_sum = method.kernel == "laplacian"
-    return weight / len(learner.batches.counts) if is_a_sum else weight
-
-
-def _excess_over_noise(learner: Learner, method: CLOvE, loss: _Objective) -> float:
-    """By what factor the environments still differ beyond chance, or 1 if they do not.
-
-    Differences that no model removes, such as in prevalence, are as good as noise: pressing on
-    them at full weight would only cost accuracy. A weight that the user gave is left as it is.
-    """
-    if method.penalty_weight != "auto":
-        return 1.0
-    measured = learner.measure(loss.penalty_and_noise)
-    penalty, noise = measured["penalty"], measured["noise"]
-    return penalty / noise if penalty > _NOISE_MULTIPLE * noise > 0 else 1.0
+    def _objective(self, learner: Learner, weight: float | str) -> _Objective:
+        if weight == "auto":
+            n_terms = len(learner.batches.counts) if self.kernel == "laplacian" else 1
+            weight = _WEIGHT_PER_ROW * learner.n_batch_rows / n_terms
+        return _Objective(learner.task, self.kernel, float(weight), self.shared_weight)

@@ -52,6 +52,15 @@ def output_layer(module: nn.Module, x: Input) -> tuple[nn.Linear, Tensor] | None
     return (layer, own) if is_last else None
 
 
+def output_bias(module: nn.Module, n_outputs: int) -> Tensor | None:
+    """A guess at the bias of a module that ends in something other than a linear layer."""
+    shapes = {(n_outputs,), (max(2, n_outputs),)}
+    for name, parameter in reversed(list(module.named_parameters())):
+        if name.endswith("bias") and parameter.requires_grad and parameter.shape in shapes:
+            return parameter
+    return None
+
+
 def _last_trainable_call(module: nn.Module, x: Input) -> tuple[nn.Linear, Tensor, Tensor] | None:
     """The last linear layer that ran, if training moves it, its input and the module's outputs."""
     outputs, calls = linear_calls(module, lambda: run_module(module, x))

@@ -1,25 +1,30 @@
 """One network with its batches and its plan, which a method trains in stages."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from skunderspec._nn import probing
 from skunderspec._nn.batching import Batch, Rows
-from skunderspec._nn.inputs import row_size
+from skunderspec._nn.inputs import CHUNK_CELLS, row_size
+from skunderspec._nn.mlp import to_numpy
 from skunderspec._nn.training import Trainer
 from skunderspec._nn.user_modules import load_weights, module_dtype, set_training
-from skunderspec.invariance._batches import (
-    EnvironmentBatches,
-    counted_rows,
-    merge_repeated_rows,
-    validation_batch,
-)
+from skunderspec.invariance._batches import EnvironmentBatches, fits_in_one_batch, validation_batch
+from skunderspec.invariance._differences import Differences, Outcomes
 from skunderspec.invariance._forward import BuiltInNetwork, Forward
-from skunderspec.invariance._last_layer import output_layer, rescale_layer, stretch_last_layer
+from skunderspec.invariance._last_layer import (
+    output_bias,
+    output_layer,
+    rescale_layer,
+    stretch_last_layer,
+)
 from skunderspec.invariance._plan import Plan, plan_built_in, plan_module
+from skunderspec.invariance._row_weights import columns_of, effective_rows, merge_repeated_rows
+from skunderspec.invariance._tasks import Regression, Task
 
 # Gives the weighted loss terms by name, from the outputs (n_outputs, n_rows) and their batch.
 Loss = Callable[[Tensor, Batch], dict[str, Tensor]]
@@ -29,13 +34,16 @@ Loss = Callable[[Tensor, Batch], dict[str, Tensor]]
 _START_GAIN = 0.01
 # A module counts as untrained if it removes less than this share of a constant's loss.
 _UNTRAINED_GAIN = 0.01
+_MAX_ENVIRONMENTS_TO_COMPARE = 500
+_ROWS_PER_PASS = 4096
 
 
 @dataclass(frozen=True)
 class Problem:
-    """What a network is to learn. Rows have the columns "y", "weight" and "environment"."""
+    """What a network is to learn. Rows have the columns "y", "weight", "repeats", "environment"."""
 
     rows: Rows
+    task: Task
     n_outputs: int
     binary: bool = False
     validation: Rows | None = None  # the user's own
@@ -64,7 +72,7 @@ class Learner:
         rows, validation = problem.rows, problem.validation
         if validation is None and settings.needs_validation:
             rows, validation = rows.split(settings.validation_fraction, generator, "environment")
-        self.n_rows = float(counted_rows(rows).sum())
+        self.n_rows = float(rows.columns["weight"][rows.index].sum())
         if self.is_built_in and settings.batch_size == "auto":
             rows = merge_repeated_rows(rows)
 
@@ -83,12 +91,29 @@ class Learner:
         )
 
         dtype = module_dtype(self.network)
-        rows = replace(rows, dtype=dtype)
-        self.batches = EnvironmentBatches(rows, self.n_rows, self.plan.batch_size, generator)
-        self.n_batch_rows = sum(self.batches.counts) if self.batches.sampled else self.n_rows
+        self.rows = rows = replace(rows, dtype=dtype)
+        self.batches = EnvironmentBatches(rows, self.plan.batch_size, generator)
+        # The effective number, on which the sampling noise of a penalty depends.
+        self.n_batch_rows = effective_rows(rows) * sum(self.batches.counts) / len(rows)
+        if self.batches.sampled:
+            self.n_batch_rows = min(self.n_batch_rows, sum(self.batches.counts))
+        self.l2_factor = self.plan.alpha / (2 * self.n_rows)
+        self.stage_prefix = ""
         self._held_out = []
         if validation is not None:
             self._held_out = [validation_batch(replace(validation, dtype=dtype), generator)]
+
+        # A module trains on the standardised target too, where its last layer allows.
+        self.task, self._units = problem.task, None
+        if isinstance(task := problem.task, Regression) and (found := self._output_layer()):
+            self.task, self._units = Regression(), (found[0], task.scale, task.offset)
+            rescale_layer(found[0], 1 / task.scale, -task.offset / task.scale)
+
+    def release(self) -> nn.Module:
+        """End the training, and give the network with its outputs in the problem's units."""
+        if self._units is not None:
+            rescale_layer(*self._units)
+        return self.network
 
     def run(
         self, stage: str, loss: Loss, *, steps: int | None = None, with_features: bool = False
@@ -102,29 +127,40 @@ class Learner:
                 terms |= {"l2": self._l2()} if self.plan.alpha else {}
             return {**terms, "outputs": outputs.T}
 
+        steps, steps_before = steps or self.plan.max_iter, self.trainer.n_steps
         self.trainer.run(
             self.network,
             objective,
             self.batches,
-            stage=stage,
-            steps=steps or self.plan.max_iter,
+            stage=self.stage_prefix + stage,
+            steps=steps,
             solver=self.plan.solver,
             learning_rate=self.plan.learning_rate_init,
             validation=self._held_out.copy if self._held_out else None,
         )
+        self.ran_out_of_steps = self.trainer.n_steps - steps_before >= steps
 
-    def restart_if_untrained(self, gain: Loss) -> None:
-        """Start a module that has learnt nothing yet next to a constant, like a built-in one."""
-        if (found := self.output_layer()) and self.measure(gain)["gain"] < _UNTRAINED_GAIN:
-            layer, outputs = found
-            factor = _START_GAIN / outputs.std(dim=0).max().clamp(min=1)
-            rescale_layer(layer, factor, -factor * outputs.mean(dim=0))
+    @torch.no_grad()
+    def restart_if_untrained(self) -> None:
+        """Start a module that has learnt nothing next to the best constant, like a built-in one.
 
-    def output_layer(self) -> tuple[nn.Linear, Tensor] | None:
-        """The layer through which a user's module can be rescaled, and its outputs on a batch."""
+        With rare events, Adam would otherwise spend all its steps on the way there.
+        """
         if self.is_built_in:
-            return None
-        return output_layer(self.network, self.forward.first_chunk(next(self.batches)["x"]))
+            return
+        batch = next(self.batches)
+        if (gain := self.task.gain(self.forward(batch["x"])[0], batch)) >= _UNTRAINED_GAIN:
+            return
+        if found := self._output_layer():
+            layer, outputs = found
+            factor = _START_GAIN / outputs.std(dim=0).nan_to_num().max().clamp(min=1)
+            rescale_layer(layer, factor, -factor * outputs.mean(dim=0))
+        bias = found[0].bias if found else output_bias(self.network, self.forward.n_outputs)
+        if bias is not None:
+            before, outputs = bias.clone(), self.forward(batch["x"])[0]
+            bias[-len(outputs) :] += outputs.new_tensor(self.task.constant) - outputs.mean(dim=1)
+            if not found and self.task.gain(self.forward(batch["x"])[0], batch) < gain:
+                bias.copy_(before)
 
     def stretch(self, loss: Loss) -> None:
         """Rescale the outputs to the lowest ``loss``, wherever along the scale that lies."""
@@ -136,12 +172,33 @@ class Learner:
         x = batch["x"] if self.is_built_in else self.forward.first_chunk(batch["x"])
         stretch_last_layer(self.network, x, objective)
 
-    def measure(self, loss: Loss) -> dict[str, float]:
-        """The terms of ``loss`` on one batch, at the present weights."""
-        batch = next(self.batches)
-        with torch.no_grad():
-            terms = loss(self.forward(batch["x"])[0], batch)
-        return {name: float(term) for name, term in terms.items()}
+    @torch.no_grad()
+    def differences(self, rows: Rows) -> Differences:
+        """How the present calibration on these rows differs between environments."""
+        rows = replace(rows, dtype=self.rows.dtype, single_pass=True)
+        if self.is_built_in and fits_in_one_batch(
+            rows, sum(self.trainer.settings.hidden_layer_sizes)
+        ):
+            batches: Iterable[Batch] = [rows.whole()]
+        else:
+            batches = rows.chunks(CHUNK_CELLS // (self.plan.chunk_size or _ROWS_PER_PASS))
+        outputs = torch.cat([self.forward(batch["x"])[0] for batch in batches], dim=1)
+        codes, y, weights, repeats = columns_of(rows, "environment", "y", "weight", "repeats")
+        weights = weights / weights.mean()
+        table = to_numpy(self.task.standardised(outputs).T), y, weights, weights**2 / repeats
+        parts = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+        parts = sorted((p for p in parts if len(p) and np.ptp(y[p])), key=len, reverse=True)
+        if len(parts) < 2 or not outputs.isfinite().all():
+            return Differences()
+        return self.task.differences(
+            [Outcomes(*(c[p] for c in table)) for p in parts[:_MAX_ENVIRONMENTS_TO_COMPARE]]
+        )
+
+    def _output_layer(self) -> tuple[nn.Linear, Tensor] | None:
+        """The layer through which a user's module can be rescaled, and its outputs on a batch."""
+        if self.is_built_in:
+            return None
+        return output_layer(self.network, self.forward.first_chunk(next(self.batches)["x"]))
 
     def _make_plan(
         self, problem: Problem, rows: Rows, penalised: bool, earlier: Plan | None
@@ -161,7 +218,7 @@ class Learner:
     def _l2(self) -> Tensor:
         weights = [p for p in self.network.parameters() if p.ndim > 1 and p.requires_grad]
         zero = next(self.network.parameters()).new_zeros(())
-        return self.plan.alpha / (2 * self.n_rows) * sum((w.square().sum() for w in weights), zero)
+        return self.l2_factor * sum((w.square().sum() for w in weights), zero)
 
 
 def _build_network(trainer: Trainer, problem: Problem) -> nn.Module:
@@ -169,4 +226,7 @@ def _build_network(trainer: Trainer, problem: Problem) -> nn.Module:
     if settings.module is not None:
         return settings.module()
     sizes = [row_size(problem.rows.X), *settings.hidden_layer_sizes, problem.n_outputs]
-    return BuiltInNetwork(sizes, trainer.generator, output_gain=_START_GAIN)
+    network = BuiltInNetwork(sizes, trainer.generator, output_gain=_START_GAIN)
+    with torch.no_grad():
+        network.biases[-1].add_(torch.from_numpy(problem.task.constant))
+    return network

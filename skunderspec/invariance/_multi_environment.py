@@ -5,12 +5,13 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from skunderspec._nn.batching import Batch
+from skunderspec._nn.batching import Batch, Rows
 from skunderspec._nn.settings import resolve
+from skunderspec._nn.training import Trainer
 from skunderspec._parameters import one_of
 from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentClassifier
-from skunderspec.invariance._learner import Learner
-from skunderspec.invariance._tasks import Task
+from skunderspec.invariance._learner import Learner, Problem
+from skunderspec.invariance._warnings import warn_if_unfinished
 from skunderspec.losses import CORALLoss, GroupDROLoss, IRMv1Loss, VRExLoss
 from skunderspec.losses._penalties import log_losses
 
@@ -197,21 +198,35 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
             )
         return self.penalty != "group_dro"
 
-    def _train(self, learner: Learner, task: Task) -> None:
-        self.penalty_weight_ = resolve(self.penalty_weight, _DEFAULT_WEIGHTS[self.penalty])
-        if not self._is_warm:
-            learner.restart_if_untrained(task.gain)
-            if self.warm_up:
-                learner.run("warm-up", task.loss, steps=self.warm_up)
-        loss = _PenalisedLoss(task, self.penalty, self.penalty_weight_, learner)
-        learner.run(self.penalty, loss, with_features=self.penalty == "coral")
+    def _warn_of_environments(self, rows: Rows) -> None:
+        # GroupDRO is meant for small environments, often one for each class and attribute.
+        if self.penalty != "group_dro" or len(self.environments_) == 1:
+            super()._warn_of_environments(rows)
+
+    def _train(self, trainer: Trainer, problem: Problem) -> Learner:
+        weight = self.penalty_weight_ = resolve(self.penalty_weight, _DEFAULT_WEIGHTS[self.penalty])
+        with trainer.isolated():
+            learner = self._learner(trainer, problem, penalised=weight != 0)
+            if not self._is_warm:
+                learner.restart_if_untrained()
+                if self.warm_up:
+                    learner.run("warm-up", learner.task.loss, steps=self.warm_up)
+            loss = _PenalisedLoss(self.penalty, weight, learner)
+            with_features = self.penalty == "coral"
+            learner.run(self.penalty, loss, with_features=with_features)
+            # GroupDRO gives up the mean loss on purpose, which is no collapse.
+            may_collapse = self.penalty != "group_dro"
+            warn_if_unfinished(
+                learner, loss, weight, with_features=with_features, may_collapse=may_collapse
+            )
+        return learner
 
 
 class _PenalisedLoss:
     """The log loss, and the method's weighted penalty."""
 
-    def __init__(self, task: Task, method: str, weight: float, learner: Learner) -> None:
-        self.task, self.weight = task, weight
+    def __init__(self, method: str, weight: float, learner: Learner) -> None:
+        self.task, self.weight = learner.task, weight
         self.penalty: nn.Module
         if method == "irm":
             self.penalty = IRMv1Loss(unbiased=learner.batches.sampled)

@@ -1,17 +1,22 @@
-"""Warnings that a penalty has too little to work with, or has left nothing of the model."""
+"""Warnings that a penalty has too little to work with, or that training has fallen short."""
 
 import numpy as np
+from sklearn.exceptions import ConvergenceWarning
 
 from skunderspec._nn.batching import Rows
 from skunderspec._validation import quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import CollapseWarning, EnvironmentWarning
-from skunderspec.invariance._batches import counted_rows
+from skunderspec.invariance._learner import Learner, Loss
+from skunderspec.invariance._row_weights import columns_of
+from skunderspec.invariance._shortfall import LastLayerProbe
 
 # With fewer rows, even an environment's event rate is uncertain by more than 10 points.
 _MIN_ROWS = 100
 # A model has collapsed if it removes less than this share of a constant's loss.
 _MIN_GAIN = 0.01
+# Training has fallen short if moving the last layer would remove this share more.
+_SHORTFALL = 0.05
 
 
 def warn_of_weak_environments(rows: Rows, names: np.ndarray) -> None:
@@ -21,7 +26,7 @@ def warn_of_weak_environments(rows: Rows, names: np.ndarray) -> None:
             "invariant features from spurious ones. Pass rows from at least two environments.",
             EnvironmentWarning,
         )
-    small = np.bincount(rows.columns["environment"][rows.index], counted_rows(rows)) < _MIN_ROWS
+    small = np.bincount(*columns_of(rows, "environment", "weight")) < _MIN_ROWS
     if small.any():
         warn(
             f"Environment {quote(names[small])} has fewer than {_MIN_ROWS} rows, which is too "
@@ -31,7 +36,7 @@ def warn_of_weak_environments(rows: Rows, names: np.ndarray) -> None:
 
 
 def warn_of_one_sided(rows: Rows, names: np.ndarray) -> None:
-    codes, y = (rows.columns[name][rows.index] for name in ("environment", "y"))
+    codes, y = columns_of(rows, "environment", "y")
     some_label = np.zeros(len(names), dtype=y.dtype)
     some_label[codes] = y
     one_sided = np.bincount(codes, y != some_label[codes]) == 0
@@ -43,13 +48,38 @@ def warn_of_one_sided(rows: Rows, names: np.ndarray) -> None:
         )
 
 
-def warn_if_collapsed(gain: float, penalty_weight: float) -> None:
-    """``gain`` is the share of a constant prediction's loss that the model removes."""
-    if penalty_weight and gain < _MIN_GAIN:
+def warn_if_unfinished(
+    learner: Learner,
+    loss: Loss,
+    penalty_weight: float,
+    *,
+    with_features: bool = False,
+    may_collapse: bool = True,
+) -> None:
+    """After the last stage, whose loss was ``loss``: did the steps or the penalty hold it back?"""
+    may_be_short = learner.ran_out_of_steps and not learner.trainer.settings.early_stopping
+    may_collapse = may_collapse and penalty_weight > 0
+    if not (may_be_short or may_collapse):
+        return
+    probe = LastLayerProbe(learner, with_features=with_features)
+    best = probe.best_gain(learner.task.loss, every_weight=not penalty_weight)
+    is_short = best > probe.gain + _SHORTFALL
+    if (
+        may_be_short
+        and is_short
+        and (not penalty_weight or probe.best_gain(loss) > probe.gain + _SHORTFALL)
+    ):
+        remedy = "max_iter" if learner.plan.solver == "lbfgs" else "max_iter or learning_rate_init"
         warn(
-            f"With penalty_weight={penalty_weight:.3g} the model has collapsed: it fits the "
-            "training rows hardly better than a constant does. Either no feature predicts y in "
-            "the same way in every environment, or the penalty is too strong. Lower "
+            f"Training stopped well short of convergence, after {learner.plan.max_iter} steps: "
+            f"the loss on the training rows can still fall by much. Raise {remedy}.",
+            ConvergenceWarning,
+        )
+    elif may_collapse and (probe.gain < _MIN_GAIN or (is_short and probe.gain < best / 2)):
+        warn(
+            f"With penalty_weight={penalty_weight:.3g} the model has collapsed: its predictions "
+            "are much closer to a constant than the training rows call for. Either no feature "
+            "predicts y in the same way in every environment, or the penalty is too strong. Lower "
             "penalty_weight, or set warm_up.",
             CollapseWarning,
         )
