@@ -13,9 +13,10 @@ from skunderspec._parameters import number
 from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentNetwork
 from skunderspec.invariance._gate import EVIDENCE_COLUMNS, look_for_shortcut
 from skunderspec.invariance._learner import Learner, Problem
+from skunderspec.invariance._rare_classes import match_rare_frequencies
 from skunderspec.invariance._refit import refit_outside_the_shortcut
 from skunderspec.invariance._row_weights import balance_classes
-from skunderspec.invariance._tasks import Classification, Task
+from skunderspec.invariance._tasks import Task
 from skunderspec.invariance._warnings import warn_if_unfinished
 from skunderspec.losses._calibration import KERNEL
 
@@ -91,8 +92,9 @@ class CLOvENetwork(EnvironmentNetwork):
                 self._run_first_stages(learner, loss)
             learner.run("calibration", loss)
             self.penalty_weight_ = loss.weight
-            warn_if_unfinished(learner, loss, loss.weight)
-            if self.shortcut_found_ and isinstance(learner.task, Classification):
+            match_rare_frequencies(learner)
+            warn_if_unfinished(learner, loss, "clove", loss.weight)
+            if self.shortcut_found_:
                 refit_outside_the_shortcut(learner)
         return learner
 
@@ -100,6 +102,8 @@ class CLOvENetwork(EnvironmentNetwork):
         loss = self._objective(learner, "auto" if penalised else 0.0)
         self._run_first_stages(learner, loss)
         learner.run("calibration", loss)
+        if penalised:
+            refit_outside_the_shortcut(learner)
 
     def _run_first_stages(self, learner: Learner, loss: _Objective) -> None:
         learner.restart_if_untrained()

@@ -32,7 +32,7 @@ _LEVEL = 0.01
 _MAX_DIFFERENCES = 0.35
 # The share of the plain model's skill that it may keep. A model that keeps more has only traded
 # one environment's errors against another's, as it can with more features than environments.
-_MAX_SKILL = 0.93
+_MAX_SKILL = 0.9
 _MAX_HELD_OUT_OUTPUTS = 2**19
 
 

@@ -47,18 +47,23 @@ def output_layer(module: nn.Module, x: Input) -> tuple[nn.Linear, Tensor] | None
     if (call := _last_trainable_call(module, x)) is None:
         return None
     layer, inputs, outputs = call
-    own = layer(inputs).reshape(-1, layer.out_features)
+    own = _apply(layer, inputs).reshape(-1, layer.out_features)
     is_last = own.numel() == outputs.numel() and (own.flatten() == outputs.flatten()).all()
     return (layer, own) if is_last else None
 
 
-def output_bias(module: nn.Module, n_outputs: int) -> Tensor | None:
-    """A guess at the bias of a module that ends in something other than a linear layer."""
+def guess_bias(module: nn.Module, n_outputs: int) -> Tensor | None:
+    """The last trainable bias that has an entry for each output."""
     shapes = {(n_outputs,), (max(2, n_outputs),)}
     for name, parameter in reversed(list(module.named_parameters())):
         if name.endswith("bias") and parameter.requires_grad and parameter.shape in shapes:
             return parameter
     return None
+
+
+def _apply(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """Not through ``forward``, in which a subclass may do anything."""
+    return nn.functional.linear(inputs.to(layer.weight.dtype), layer.weight, layer.bias)
 
 
 def _last_trainable_call(module: nn.Module, x: Input) -> tuple[nn.Linear, Tensor, Tensor] | None:
@@ -67,6 +72,8 @@ def _last_trainable_call(module: nn.Module, x: Input) -> tuple[nn.Linear, Tensor
     if not calls:
         return None
     layer, inputs = calls[-1]
+    if not (isinstance(inputs, Tensor) and inputs.shape[-1:] == (layer.in_features,)):
+        return None
     if layer.bias is None or not (layer.weight.requires_grad and layer.bias.requires_grad):
         return None
     return layer, inputs, outputs
@@ -79,7 +86,7 @@ def _last_layer(network: nn.Module, x: Input) -> tuple[Tensor, Tensor, Tensor] |
     if (call := _last_trainable_call(network, x)) is None:
         return None
     layer, inputs, _ = call
-    return layer.weight, layer.bias, layer(inputs.reshape(-1, layer.in_features).mean(dim=0))
+    return layer.weight, layer.bias, _apply(layer, inputs).reshape(-1, layer.out_features).mean(0)
 
 
 def linear_calls(

@@ -17,7 +17,7 @@ from skunderspec.invariance._batches import EnvironmentBatches, fits_in_one_batc
 from skunderspec.invariance._differences import Differences, Outcomes
 from skunderspec.invariance._forward import BuiltInNetwork, Forward
 from skunderspec.invariance._last_layer import (
-    output_bias,
+    guess_bias,
     output_layer,
     rescale_layer,
     stretch_last_layer,
@@ -155,8 +155,7 @@ class Learner:
             layer, outputs = found
             factor = _START_GAIN / outputs.std(dim=0).nan_to_num().max().clamp(min=1)
             rescale_layer(layer, factor, -factor * outputs.mean(dim=0))
-        bias = found[0].bias if found else output_bias(self.network, self.forward.n_outputs)
-        if bias is not None:
+        if (bias := self.output_bias()) is not None:
             before, outputs = bias.clone(), self.forward(batch["x"])[0]
             bias[-len(outputs) :] += outputs.new_tensor(self.task.constant) - outputs.mean(dim=1)
             if not found and self.task.gain(self.forward(batch["x"])[0], batch) < gain:
@@ -193,6 +192,13 @@ class Learner:
         return self.task.differences(
             [Outcomes(*(c[p] for c in table)) for p in parts[:_MAX_ENVIRONMENTS_TO_COMPARE]]
         )
+
+    def output_bias(self) -> Tensor | None:
+        """What shifts the outputs. For a module that does not end in a linear layer, a guess."""
+        if isinstance(self.network, BuiltInNetwork):
+            return self.network.biases[-1]
+        found = self._output_layer()
+        return found[0].bias if found else guess_bias(self.network, self.forward.n_outputs)
 
     def _output_layer(self) -> tuple[nn.Linear, Tensor] | None:
         """The layer through which a user's module can be rescaled, and its outputs on a batch."""

@@ -11,6 +11,7 @@ from skunderspec._nn.training import Trainer
 from skunderspec._parameters import one_of
 from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentClassifier
 from skunderspec.invariance._learner import Learner, Problem
+from skunderspec.invariance._rare_classes import match_rare_frequencies
 from skunderspec.invariance._warnings import warn_if_unfinished
 from skunderspec.losses import CORALLoss, GroupDROLoss, IRMv1Loss, VRExLoss
 from skunderspec.losses._penalties import log_losses
@@ -212,13 +213,10 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
                 if self.warm_up:
                     learner.run("warm-up", learner.task.loss, steps=self.warm_up)
             loss = _PenalisedLoss(self.penalty, weight, learner)
-            with_features = self.penalty == "coral"
-            learner.run(self.penalty, loss, with_features=with_features)
-            # GroupDRO gives up the mean loss on purpose, which is no collapse.
-            may_collapse = self.penalty != "group_dro"
-            warn_if_unfinished(
-                learner, loss, weight, with_features=with_features, may_collapse=may_collapse
-            )
+            learner.run(self.penalty, loss, with_features=self.penalty == "coral")
+            if self.penalty != "group_dro" or not weight:
+                match_rare_frequencies(learner)
+            warn_if_unfinished(learner, loss, self.penalty, weight)
         return learner
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from skunderspec._nn.batching import Batch
 from skunderspec.invariance._forward import BuiltInNetwork
 from skunderspec.invariance._learner import Learner
+from skunderspec.invariance._tasks import Classification
 from skunderspec.losses._penalties import class_residuals
 
 _MAX_FEATURES, _MAX_CELLS = 256, 2**25
@@ -29,11 +30,11 @@ _LEVEL = 0.001
 
 def refit_outside_the_shortcut(learner: Learner) -> None:
     network = learner.network
-    if not (isinstance(network, BuiltInNetwork) and learner.plan.solver == "lbfgs"):
+    if not (isinstance(network, BuiltInNetwork) and isinstance(learner.task, Classification)):
         return
     weights, batch = network.weights[0], next(learner.batches)
     is_small = len(weights) <= _MAX_FEATURES and len(weights) * len(batch["y"]) <= _MAX_CELLS
-    if len(network.weights) > 1 or not is_small:
+    if len(network.weights) > 1 or learner.plan.solver != "lbfgs" or not is_small:
         return
     identity = torch.eye(len(weights)).to(weights)
     x, before = batch["x"] @ identity, None  # dense, even if X is sparse

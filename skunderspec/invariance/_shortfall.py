@@ -1,69 +1,73 @@
 """How much better a trained network would predict if only its last layer were moved a little."""
 
+import numpy as np
 import torch
+from scipy.optimize import minimize
 from torch import Tensor
 
-from skunderspec._nn.batching import Batch
+from skunderspec._nn.mlp import to_numpy
 from skunderspec.invariance._forward import BuiltInNetwork
 from skunderspec.invariance._learner import Learner, Loss
 
-_STEPS = 12
+_OPTIONS = {"maxiter": 10, "maxfun": 20, "ftol": 1e-4}
+# Each weight is freed only while chance would add less than this to the gain.
+_MAX_CHANCE_GAIN = 0.05
+# With more than this for each parameter, as from a few rare events, a batch tells nothing.
+_TOO_NOISY = 0.12
 
 
 class LastLayerProbe:
-    """Rescales and shifts the outputs on one batch, and leaves the network as it is."""
+    """Moves the outputs on one batch as the last layer could, and leaves the network as it is."""
 
-    def __init__(self, learner: Learner, *, with_features: bool = False) -> None:
-        self._learner, self._batch = learner, next(learner.batches)
-        with torch.no_grad():
-            self._outputs, features = learner.forward(self._batch["x"], with_features=with_features)
+    @torch.no_grad()
+    def __init__(self, learner: Learner) -> None:
+        self._learner, self._batch, network = learner, next(learner.batches), learner.network
+        self._outputs, features = learner.forward(self._batch["x"], with_features=True)
         self._features = None if torch.equal(features, self._outputs) else features
         self.gain = learner.task.gain(self._outputs, self._batch).item()
+        if isinstance(network, BuiltInNetwork):
+            self._inputs = network.hidden(self._batch["x"])
+            self._weights = network.weights[-1].clone()
+        else:
+            self._inputs = features.T
+            self._weights = features.new_zeros(len(features), len(self._outputs))
 
-    def best_gain(self, loss: Loss, *, every_weight: bool = False) -> float:
+    @torch.enable_grad()
+    def best_gain(self, loss: Loss, *, every_weight: bool) -> float:
         """The gain where ``loss`` is lowest, less what chance would add to it.
 
-        ``every_weight`` frees each weight of a built-in network's last layer too.
+        The outputs are rescaled and shifted, and ``every_weight`` frees the layer's weights too.
         """
-        learner, outputs, batch = self._learner, self._outputs, self._batch
-        network, mean = learner.network, outputs.mean(dim=1, keepdim=True)
-        centred, weights, inputs = outputs - mean, outputs.new_zeros(0), None
-        if isinstance(network, BuiltInNetwork):
-            with torch.no_grad():
-                weights = network.weights[-1].clone()
-                inputs = network.hidden(batch["x"]) if every_weight else None
-        # The L2 penalty of a module's last layer is unknown, so only one without any is rescaled.
-        may_rescale = learner.is_built_in or not learner.plan.alpha
-        direction = may_rescale / centred.square().mean().sqrt().clamp(min=1e-6)
-        unit = getattr(learner.task, "scale", 1.0)  # a step of 1 is large in any units of y
-        scale, shift, change = (
-            torch.zeros_like(like, requires_grad=True) for like in (mean[0], mean, weights)
-        )
+        learner, outputs, weights = self._learner, self._outputs, self._weights
+        is_exact = learner.is_built_in and not self._batch["sampled"]
+        chance = 0.0 if is_exact else learner.task.chance_gain / learner.n_batch_rows
+        if chance > _TOO_NOISY:
+            return self.gain
+        # The L2 penalty on a module's last layer is not known, so with one it can only be shifted.
+        is_free = learner.is_built_in or not learner.plan.alpha
+        every_weight = every_weight and is_free and chance * weights.numel() < _MAX_CHANCE_GAIN
+        sizes = [1, len(outputs), weights.numel() if every_weight else 0]
+        centred = outputs - outputs.mean(dim=1, keepdim=True)
+        unit = learner.task.unit
+        per_scale = is_free * unit / centred.square().mean().sqrt().clamp(min=1e-6 * unit)
 
-        def moved() -> Tensor:
-            result = outputs + unit * (scale * direction * centred + shift)
-            return result if inputs is None else result + (inputs @ change).T
+        def move(values: Tensor) -> tuple[Tensor, Tensor]:
+            scale, shift, change = values.split(sizes)
+            moved = outputs + scale * per_scale * centred + unit * shift[:, None]
+            if not every_weight:
+                return moved, (1 + scale * per_scale) * weights
+            change = unit * change.view_as(weights)
+            return moved + (self._inputs @ change).T, (1 + scale * per_scale) * weights + change
 
-        def objective() -> Tensor:
-            optimizer.zero_grad()
-            squares = ((1 + scale * direction) * weights + every_weight * change).square().sum()
-            value = sum(loss(*self._with_features(moved())).values(), learner.l2_factor * squares)
-            value.backward()
-            return value
+        def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+            values = outputs.new_tensor(point, requires_grad=True)
+            moved, layer = move(values)
+            features = moved if self._features is None else self._features
+            terms = loss(moved, {**self._batch, "features": features, "held_out": True})
+            total = sum(terms.values(), learner.l2_factor * layer.square().sum())
+            return total.item(), to_numpy(torch.autograd.grad(total, values)[0])
 
-        optimizer = torch.optim.LBFGS(
-            [scale, shift, change],
-            max_iter=_STEPS,
-            tolerance_change=1e-4,
-            line_search_fn="strong_wolfe",
-        )
-        optimizer.step(objective)
-        n_free = 1 + len(outputs) + (0 if inputs is None else weights.numel())
-        is_noisy = batch["sampled"] or not learner.is_built_in
-        with torch.no_grad():
-            gain = learner.task.gain(moved(), batch).item()
-        return gain - is_noisy * learner.task.chance_gain * n_free / learner.n_batch_rows
-
-    def _with_features(self, outputs: Tensor) -> tuple[Tensor, Batch]:
-        features = outputs if self._features is None else self._features
-        return outputs, {**self._batch, "features": features, "held_out": True}
+        start = np.zeros(sum(sizes))
+        best = minimize(objective, start, jac=True, method="L-BFGS-B", options=_OPTIONS).x
+        gain = learner.task.gain(move(outputs.new_tensor(best))[0], self._batch).item()
+        return gain - chance * len(best)

@@ -36,6 +36,10 @@ class Task(Protocol):
         """The best outputs that ignore X, (n_outputs,)."""
 
     @property
+    def unit(self) -> float:
+        """A change of the outputs that is neither slight nor huge."""
+
+    @property
     def chance_gain(self) -> float:
         """Over the rows, a bound on the `gain` that chance gives to each parameter fitted."""
 
@@ -65,6 +69,10 @@ class Classification:
     def constant(self) -> np.ndarray:
         logs = np.log(self.prior.clip(min=_RAREST))
         return np.diff(logs) if len(logs) == 2 else logs - logs.mean()
+
+    @property
+    def unit(self) -> float:
+        return 1.0
 
     @property
     def chance_gain(self) -> float:
@@ -98,6 +106,10 @@ class Regression:
     @property
     def constant(self) -> np.ndarray:
         return np.array([self.offset])
+
+    @property
+    def unit(self) -> float:
+        return self.scale
 
     @property
     def chance_gain(self) -> float:

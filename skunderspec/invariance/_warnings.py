@@ -10,6 +10,7 @@ from skunderspec.exceptions import CollapseWarning, EnvironmentWarning
 from skunderspec.invariance._learner import Learner, Loss
 from skunderspec.invariance._row_weights import columns_of
 from skunderspec.invariance._shortfall import LastLayerProbe
+from skunderspec.invariance._tasks import Task
 
 # With fewer rows, even an environment's event rate is uncertain by more than 10 points.
 _MIN_ROWS = 100
@@ -48,34 +49,27 @@ def warn_of_one_sided(rows: Rows, names: np.ndarray) -> None:
         )
 
 
-def warn_if_unfinished(
-    learner: Learner,
-    loss: Loss,
-    penalty_weight: float,
-    *,
-    with_features: bool = False,
-    may_collapse: bool = True,
-) -> None:
+def warn_if_unfinished(learner: Learner, loss: Loss, method: str, penalty_weight: float) -> None:
     """After the last stage, whose loss was ``loss``: did the steps or the penalty hold it back?"""
     may_be_short = learner.ran_out_of_steps and not learner.trainer.settings.early_stopping
-    may_collapse = may_collapse and penalty_weight > 0
+    # GroupDRO gives up the mean loss on purpose.
+    may_collapse = penalty_weight > 0 and method != "group_dro"
     if not (may_be_short or may_collapse):
         return
-    probe = LastLayerProbe(learner, with_features=with_features)
-    best = probe.best_gain(learner.task.loss, every_weight=not penalty_weight)
-    is_short = best > probe.gain + _SHORTFALL
-    if (
-        may_be_short
-        and is_short
-        and (not penalty_weight or probe.best_gain(loss) > probe.gain + _SHORTFALL)
-    ):
+    probe = LastLayerProbe(learner)
+    # On one minibatch, free weights would fit the penalty's noise.
+    every_weight = not (penalty_weight and learner.batches.sampled)
+    best = probe.best_gain(loss, every_weight=every_weight) if may_be_short else probe.gain
+    if is_short := best > probe.gain + _SHORTFALL:
         remedy = "max_iter" if learner.plan.solver == "lbfgs" else "max_iter or learning_rate_init"
         warn(
             f"Training stopped well short of convergence, after {learner.plan.max_iter} steps: "
             f"the loss on the training rows can still fall by much. Raise {remedy}.",
             ConvergenceWarning,
         )
-    elif may_collapse and (probe.gain < _MIN_GAIN or (is_short and probe.gain < best / 2)):
+    if may_collapse and (
+        probe.gain < _MIN_GAIN or (not is_short and _is_shrunk(probe, learner.task, method))
+    ):
         warn(
             f"With penalty_weight={penalty_weight:.3g} the model has collapsed: its predictions "
             "are much closer to a constant than the training rows call for. Either no feature "
@@ -83,3 +77,10 @@ def warn_if_unfinished(
             "penalty_weight, or set warm_up.",
             CollapseWarning,
         )
+
+
+def _is_shrunk(probe: LastLayerProbe, task: Task, method: str) -> bool:
+    """Whether the last layer alone would double the gain, were it not for the penalty."""
+    # The other methods drop predictive features on purpose, so only a lost scale counts for them.
+    best = probe.best_gain(task.loss, every_weight=method == "coral")
+    return best > max(2 * probe.gain, probe.gain + _SHORTFALL)

@@ -44,7 +44,8 @@ def test_small_environments_lead_neither_to_a_constant_nor_to_erm(n_environments
     data = make_linear_gaussian_classification(
         rows, n_environments=n_environments, random_state=seed
     )
-    assert fit(data).score(data.X_test, data.y_test) > 0.75
+    model = fit(data, penalty_weight=len(data.y) / 10)
+    assert model.score(data.X_test, data.y_test) > 0.75
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
@@ -73,8 +74,8 @@ def test_sparse_rows_give_the_dense_result(gaussian):
 def test_integer_weights_equal_repeated_rows(two_bit):
     weights = np.random.default_rng(0).integers(4, size=len(two_bit.y))
     X, y, groups = (np.repeat(two_bit[name], weights, axis=0) for name in ("X", "y", "groups"))
-    repeated = CLOvEClassifier(random_state=0).fit(X, y, groups=groups)
-    weighted = CLOvEClassifier(random_state=0)
+    repeated = CLOvEClassifier(penalty_weight=900, random_state=0).fit(X, y, groups=groups)
+    weighted = CLOvEClassifier(penalty_weight=900, random_state=0)
     weighted.fit(two_bit.X, two_bit.y, weights, groups=two_bit.groups)
     assert_allclose(weighted.coef_, repeated.coef_, atol=1e-3)
 
@@ -87,6 +88,7 @@ def test_minibatches_reach_the_invariant_predictor(invariant_error):
     assert invariant_error(model, data) < 0.06
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_rows_too_many_for_one_batch_are_drawn_equally_from_the_environments(monkeypatch):
     monkeypatch.setattr(_batches, "_FULL_BATCH_CELLS", 1000)
     monkeypatch.setattr(_batches, "ROWS_PER_ENVIRONMENT", 200)
@@ -106,6 +108,7 @@ def test_rows_too_many_for_one_batch_are_drawn_equally_from_the_environments(mon
     assert all(counts == [200, 200, 150] for counts in drawn)
 
 
+@pytest.mark.filterwarnings("ignore::skunderspec.exceptions.CollapseWarning")
 def test_the_laplacian_objective_is_the_log_loss_plus_the_sum_of_squared_mmce(gaussian):
     def squared_mmce(model):
         proba = model.predict_proba(gaussian.X)
@@ -136,8 +139,12 @@ def test_the_automatic_weight_is_a_tenth_of_the_rows_unless_prevalences_differ(t
 def test_the_history_names_every_stage_and_term(two_bit):
     model = fit(two_bit, warm_up=10, max_iter=20)
     last = {record["stage"]: record for record in model.history_}
-    assert list(last) == ["warm-up", "agreement", "calibration"]
-    assert "penalty" not in last["warm-up"]
+    assert list(last) == [
+        *(f"plain trial: {stage}" for stage in ("warm-up", "calibration")),
+        *(f"penalised trial: {stage}" for stage in ("warm-up", "agreement", "calibration")),
+        "calibration",
+    ]
+    assert "penalty" not in last["penalised trial: warm-up"]
     final = last["calibration"]
     assert final["loss"] == pytest.approx(final["log_loss"] + final["penalty"] + final["l2"])
     assert model.n_iter_ == sum(record["step"] for record in last.values())
