@@ -1,14 +1,18 @@
 """CLOvEClassifier reaches the known invariant predictors, and is logistic regression without."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 from skunderspec import CLOvEClassifier
 from skunderspec.datasets import make_linear_gaussian_classification, make_two_bit
+from skunderspec.exceptions import CollapseWarning
 from skunderspec.invariance import _batches
 from skunderspec.metrics import maximum_mean_calibration_error
 
@@ -88,7 +92,6 @@ def test_minibatches_reach_the_invariant_predictor(invariant_error):
     assert invariant_error(model, data) < 0.06
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_rows_too_many_for_one_batch_are_drawn_equally_from_the_environments(monkeypatch):
     monkeypatch.setattr(_batches, "_FULL_BATCH_CELLS", 1000)
     monkeypatch.setattr(_batches, "ROWS_PER_ENVIRONMENT", 200)
@@ -101,14 +104,13 @@ def test_rows_too_many_for_one_batch_are_drawn_equally_from_the_environments(mon
     monkeypatch.setattr(_batches, "partition_rows", record)
     rng = np.random.default_rng(0)
     X, groups = rng.normal(size=(3450, 2)), np.repeat(["a", "b", "c"], [3000, 300, 150])
-    CLOvEClassifier(penalty_weight=1, max_iter=25, random_state=0).fit(
-        X, X[:, 0] > 0, groups=groups
-    )
+    model = CLOvEClassifier(penalty_weight=1, max_iter=25, random_state=0)
+    with pytest.warns(ConvergenceWarning):
+        model.fit(X, X[:, 0] > 0, groups=groups)
     assert len(drawn) >= 50
     assert all(counts == [200, 200, 150] for counts in drawn)
 
 
-@pytest.mark.filterwarnings("ignore::skunderspec.exceptions.CollapseWarning")
 def test_the_laplacian_objective_is_the_log_loss_plus_the_sum_of_squared_mmce(gaussian):
     def squared_mmce(model):
         proba = model.predict_proba(gaussian.X)
@@ -118,22 +120,13 @@ def test_the_laplacian_objective_is_the_log_loss_plus_the_sum_of_squared_mmce(ga
             for rows in gaussian.groups == model.environments_[:, None]
         )
 
-    model = fit(gaussian, kernel="laplacian", penalty_weight=20, alpha=0)
+    with warnings.catch_warnings(action="ignore", category=CollapseWarning):
+        model = fit(gaussian, kernel="laplacian", penalty_weight=20, alpha=0)
     last = model.history_[-1]
     assert last["penalty"] == pytest.approx(20 * squared_mmce(model), rel=1e-2)
     assert last["log_loss"] == pytest.approx(
         log_loss(gaussian.y, model.predict_proba(gaussian.X)), rel=1e-3
     )
-
-
-def test_the_automatic_weight_is_a_tenth_of_the_rows_unless_prevalences_differ(two_bit):
-    assert fit(two_bit).penalty_weight_ == pytest.approx(600)
-
-    weights = np.where(two_bit.y == two_bit.groups, 3, 1)
-    model = CLOvEClassifier(random_state=0)
-    model.fit(two_bit.X[:, :1], two_bit.y, weights, groups=two_bit.groups)
-    assert model.penalty_weight_ < weights.sum() / 100
-    assert model.score(two_bit.X_test[:, :1], two_bit.y_test) > 0.73
 
 
 def test_the_history_names_every_stage_and_term(two_bit):

@@ -102,12 +102,11 @@ def test_coral_aligns_the_last_hidden_layer(built_in):
     assert reliance_on_the_site(100) < reliance_on_the_site(0) / 3
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 def test_one_search_compares_all_four(routing):
     two_bit = make_two_bit(20_000, spurious_noise=(0.02, 0.3), random_state=0)
     grid = [
         {"penalty": ["irm", "vrex", "coral"], "penalty_weight": [0.1, 1000]},
-        {"penalty": ["group_dro"]},
+        {"penalty": ["group_dro"], "max_iter": [300]},
     ]
     search = GridSearchCV(
         MultiEnvironmentClassifier(max_iter=50, random_state=0),
