@@ -1,7 +1,6 @@
-"""At a site that it never saw, compare_calibrators' choice is no worse than the raw model.
+"""At a site that it never saw, compare_calibrators' choice is no worse than temperature scaling.
 
-It is also better than pooled isotonic regression, and seldom changes a calibrated model. Each seed
-takes about 8 CPU minutes.
+It also seldom changes a calibrated model. Each seed takes about 6 CPU minutes.
 """
 
 import argparse
@@ -78,7 +77,7 @@ def paired_changes(results: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(
         {
             f"minus {baseline}": (1000 * brier.sub(brier[baseline], axis=0)).agg(mean_and_error)
-            for baseline in ("raw", "pooled isotonic")
+            for baseline in ("raw", "pooled isotonic", "scikit-learn temperature")
         }
     )
 
@@ -94,7 +93,7 @@ def changes_to_a_calibrated_model(n_trials: int = 100) -> pd.Series:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[20, 21, 22, 23, 24])
     parser.add_argument("--resume", action="store_true", help="keep the folds of an earlier run")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # small sites, and absent classes
@@ -111,6 +110,9 @@ def main() -> None:
     table = by_seed(results)
     show("Means over the data sets and models, ± over seeds", over_seeds(table, ["method"], 4))
     show("Paired Brier scores × 1,000, ± over the data sets", paired_changes(results))
+    means = table["brier"].groupby(["seed", "method"]).mean().unstack()
+    gaps = 1000 * (means["choice"] - means["scikit-learn temperature"])
+    show(f"The choice minus temperature scaling × 1,000: {mean_and_error(gaps)}", gaps.to_frame())
     headline = table.query("method in @HEADLINE")
     show("By data set, ± over seeds", over_seeds(headline, ["data_set", "model", "method"], 3))
     choices = results.query("method == 'choice'")

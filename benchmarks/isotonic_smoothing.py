@@ -94,7 +94,7 @@ def changes(seen: Scored, fresh: Scored) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[20, 21])
     seeds = parser.parse_args().seeds
     warnings.simplefilter("ignore", UserWarning)  # small sites, and absent classes
     for title, problems in (("Real", real_problems), ("Generated", generated_problems)):

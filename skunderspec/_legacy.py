@@ -37,9 +37,22 @@ def _name_the_metric(state: State) -> None:
     del state["sign"]
 
 
+def _keep_the_fitted_scale(state: State) -> None:
+    """A map was fitted to whatever its adapter read then: labels, or a sigmoid as logits."""
+    adapter: Any = state.get("estimator_")
+    if type(adapter).__name__ != "ModelAdapter":
+        return
+    settings = adapter.get_params(deep=False)
+    settings |= {"output": state["score_type_"], "classes": state["classes_"]}
+    if hasattr(settings["model"], "classes_"):
+        settings["model"] = settings["model"].predict
+    state["estimator_"] = type(adapter)(**settings)
+
+
 # By the name of a public class. Each edits a state in which every helper is a plain dict.
 _UPGRADES: dict[str, Callable[[State], None]] = {
     "CLOvENetwork": _add_no_verdict,
+    "BaseCalibrator": _keep_the_fitted_scale,
     "EnvironmentScorer": _name_the_metric,
 }
 

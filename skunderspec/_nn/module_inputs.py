@@ -22,16 +22,19 @@ class ModuleInputs:
 
     source: Any  # an array, a dict of arrays or a Dataset
     cast: torch.dtype | None = None  # a type for everything instead
+    allow_nan: bool = False
 
     @classmethod
-    def of(cls, X: Any, cast: torch.dtype | None = None, name: str = "X") -> "ModuleInputs":
+    def of(
+        cls, X: Any, cast: torch.dtype | None = None, name: str = "X", allow_nan: bool = False
+    ) -> "ModuleInputs":
         if is_mapping(X):
             X = {key: _as_numbers(values, f"{name}[{key!r}]") for key, values in X.items()}
         elif not is_dataset(X):
             X = _as_numbers(X, name)
         if not count_rows(X):
             raise ValueError(f"{name} has no rows.")
-        return cls(X, cast)
+        return cls(X, cast, allow_nan)
 
     @cached_property
     def shape(self) -> tuple[int, int]:
@@ -55,7 +58,7 @@ class ModuleInputs:
     def _typed(self, values: Tensor, float_type: torch.dtype) -> Tensor:
         if not values.is_floating_point():
             return values.to(self.cast or values.dtype)
-        if not values.isfinite().all():
+        if not (self.allow_nan or values.isfinite().all()):
             raise ValueError("Input X contains NaN or infinity. Fill in or drop those rows.")
         typed = values.detach().to(self.cast or float_type)
         if not typed.is_floating_point() and (typed != values).any():

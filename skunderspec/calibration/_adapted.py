@@ -88,7 +88,7 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
     >>> print(f"{model.score(X_new[40:], y_new[40:]):.2f}")
     0.74
     >>> print(f"{adapted.score(X_new[40:], y_new[40:]):.2f}")
-    0.95
+    0.97
     """
 
     _rules: ClassVar[dict[str, Rule]] = {

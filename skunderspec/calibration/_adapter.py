@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.sparse import issparse
 from scipy.special import expit, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
@@ -36,7 +36,14 @@ def _returns_logits(adapter: ModelAdapter) -> bool:
 
 def _is_module(model: Any) -> bool:
     # Whoever holds a module has loaded torch already; nobody else should have to.
-    return "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module)
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(model, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def _names_a_dtype(value: Any) -> bool:
+    return bool(
+        re.fullmatch(r"(torch\.)?(bool|u?int8|int(16|32|64)|b?float16|float(32|64))", str(value))
+    )
 
 
 def _are_classes(value: Any) -> bool:
@@ -59,12 +66,23 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
         The labels, in the order of the model's columns. Where the model has the same labels in
         another order, they are matched by name. The default gives way to a model's ``classes_``.
     output : {"auto", "probability", "logit"}, default="auto"
-        What the model returns. "auto" means logits from a torch module, unless its last layer is a
+        What the model returns. "auto" means logits from a torch module, unless it ends in a
         sigmoid or a softmax, and from a classifier with only ``decision_function``. It means
         probabilities from anything else. Use "logit" for any unbounded score.
     batch_size : int, default=1024
         The rows that a torch module gets at once. It runs in evaluation mode, without gradients,
         on its own device. Other models get ``X`` whole and untouched.
+    input_dtype : "auto" or the name of a type, default="auto"
+        What a torch module's inputs are cast to, such as "int64" for token ids. "auto" is the type
+        of its weights, but integers stay integers in a mapping, in a Dataset, and for an
+        embedding.
+
+    Notes
+    -----
+    For a torch module, ``X`` may also be a mapping of arrays, which become the keyword arguments
+    of ``forward``, or a Dataset, which is read a batch at a time; of pairs the first part is
+    taken. The module may be exported or quantised, and return a tensor, a tuple that starts with
+    one, or a mapping with "logits".
 
     Attributes
     ----------
@@ -91,6 +109,7 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
         "classes": Rule("a list of two or more distinct labels", _are_classes),
         "output": AUTO | one_of("probability", "logit"),
         "batch_size": integer(1),
+        "input_dtype": AUTO | Rule("the name of a type, such as 'int64'", _names_a_dtype),
     }
 
     def __init__(
@@ -100,11 +119,13 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
         classes: ArrayLike = (0, 1),
         output: str = "auto",
         batch_size: int = 1024,
+        input_dtype: Any = "auto",
     ) -> None:
         self.model = model
         self.classes = classes
         self.output = output
         self.batch_size = batch_size
+        self.input_dtype = input_dtype
 
     @property
     def classes_(self) -> np.ndarray:
@@ -171,7 +192,10 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
         if _libraries.is_keras(model):
             return _libraries.predict_keras(model, X, self.batch_size)
         if _is_module(model):
-            return _run_module(model, X, self.batch_size)
+            from skunderspec.calibration._torch_modules import module_scores
+
+            settings = self.batch_size, self.input_dtype
+            return module_scores(model, X, *settings, as_logits=self.output == "auto")
         if _libraries.is_xgboost_booster(model):
             return _libraries.predict_xgboost(model, X)
         if hasattr(model, "decision_function") and _returns_logits(self):
@@ -199,37 +223,3 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.no_validation = tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
-
-
-def _run_module(module: Any, X: Any, batch_size: int) -> np.ndarray:
-    torch = sys.modules["torch"]
-    if issparse(X):
-        X = X.tocsr()
-    elif not torch.is_tensor(X):
-        X = np.asarray(X)
-    floats = [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
-    like = floats[0] if floats else torch.empty(0)
-    embeds = any(
-        isinstance(part, torch.nn.Embedding | torch.nn.EmbeddingBag) for part in module.modules()
-    )
-
-    def run(rows: Any) -> np.ndarray:
-        batch = rows if torch.is_tensor(rows) else torch.tensor(_dense(rows))
-        holds_ids = embeds and not batch.is_floating_point()
-        batch = batch.to(like.device, torch.long if holds_ids else like.dtype)
-        return module(batch).cpu().double().numpy()
-
-    modes = [(part, part.training) for part in module.modules()]
-    try:
-        module.eval()
-        with torch.no_grad():
-            starts = range(0, X.shape[0], batch_size)
-            outputs = [np.atleast_1d(run(X[start : start + batch_size])) for start in starts]
-    finally:
-        for part, was_training in modes:
-            part.training = was_training
-    return np.concatenate(outputs)
-
-
-def _dense(rows: Any) -> np.ndarray:
-    return rows.toarray() if issparse(rows) else np.ascontiguousarray(rows)

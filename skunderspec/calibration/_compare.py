@@ -33,6 +33,7 @@ _MODEL_FOLDS = 5
 # sites differ so much that a whole standard error of a few of them turns down large gains.
 _LUCK_MARGIN, _SITE_MARGIN = 1.4, 0.5
 _ROUNDING = 1e-9
+_ALIKE = 1e-3  # the relative difference below which two worst scores count as one
 _ROBUST = ("balanced", "regret", "brier")
 # From the simplest to the most flexible.
 _CANDIDATES: dict[str, BaseCalibrator] = {
@@ -148,8 +149,8 @@ def compare_calibrators(
 
     Each environment is left out in turn (past 50 of them, in 50 folds). A candidate qualifies if
     its gain in mean Brier score exceeds both 1.4 times its noise and half its standard error, so
-    weak evidence leaves the model alone. The choice is the simplest of those that is within one
-    standard error of the best.
+    weak evidence leaves the model alone. Of those within one standard error of the best, the
+    choice is the simplest kind of map, with the objective that has the lowest ``worst_brier``.
 
     Parameters
     ----------
@@ -219,7 +220,7 @@ def compare_calibrators(
     model, rows = score_rows(scorer, X, y, sample_weight, groups, dict(params or {}))
     _require_two(rows.environments)
     names, scores = list(named), _held_out_scores(list(named.values()), rows, n_jobs)
-    best_name = names[_choose(_Scores(*scores), evidence, min_gain)]
+    best_name = names[_choose(names, _Scores(*scores), evidence, min_gain)]
     best = clone(named[best_name]).set_params(**source)._fit_rows(rows)
     keep_source(best, model, X)
     return CalibratorComparison(best_name, best, names, scores)
@@ -275,7 +276,7 @@ def _require_two(environments: Any) -> None:
         found = f"only the label {quote(environments)}" if len(environments) else "none"
         raise ValueError(
             f"Leaving an environment out takes at least two, but groups holds {found}. Pass the "
-            "site of each row, from two sites or more."
+            "environment of each row, from two or more."
         )
 
 
@@ -327,8 +328,8 @@ def _standard_error(values: np.ndarray) -> np.ndarray:
     return values.std(axis=0, ddof=1) / np.sqrt(len(values))
 
 
-def _choose(scores: _Scores, evidence: float, min_gain: float) -> int:
-    """The first candidate that clearly beats "none", and that no other such one clearly beats."""
+def _choose(names: list[str], scores: _Scores, evidence: float, min_gain: float) -> int:
+    """The simplest kind of map that clearly beats "none", and that no other such clearly beats."""
     change, change_se = scores.changes.mean(axis=0), _standard_error(scores.changes)
     margin = np.maximum(_LUCK_MARGIN * scores.change_noise, _SITE_MARGIN * change_se)
     qualified = np.flatnonzero(change < -np.maximum(evidence * margin, min_gain) - _ROUNDING)
@@ -336,4 +337,9 @@ def _choose(scores: _Scores, evidence: float, min_gain: float) -> int:
         return 0
     best = qualified[change[qualified].argmin()]
     excess = scores.brier[:, qualified] - scores.brier[:, [best]]
-    return int(qualified[np.argmax(excess.mean(axis=0) <= evidence * _standard_error(excess))])
+    tied = qualified[excess.mean(axis=0) <= evidence * _standard_error(excess)]
+    kinds = np.array([name.split("_")[0] if name in _CANDIDATES else name for name in names])
+    simplest = tied[kinds[tied] == kinds[tied[0]]]
+    # A new environment tends to be harder than the known ones, so the worst of those decides.
+    worst = scores.brier[:, simplest].max(axis=0)
+    return int(simplest[np.argmax(worst <= (1 + _ALIKE) * worst.min())])

@@ -16,7 +16,9 @@ from scipy.special import log_softmax, softmax
 _N_FOLDS = 5
 _LOWEST_LOG_PROBABILITY = -12
 # Folds share most of their training rows, so their likelihood overstates what a few labels know.
-_TRUST = 0.5
+_TRUST = 0.6
+# Added to the probability of a held-out label, so that one stray row cannot veto a correction.
+_STRAY = 0.02
 # The loss's curvature in a typical row, which puts the parameters on one scale for the optimiser.
 _CURVATURE = 0.05
 
@@ -38,7 +40,7 @@ PRIORS = (
     Prior("features", 0.2, 0.35, 1, -0.5),
     Prior("features", 0.8, 1, 3.5, -2),
     Prior("features", 0.8, 1, 9, -2.5),
-    Prior("features", 0.8, 1, 36, -3),
+    Prior("features", 0.8, 1, 50, -2.75),
 )
 
 
@@ -83,7 +85,8 @@ def fit_corrections(
             width = design.shape[1] if prior.coefficient else 1
             used = changes[:, : 1 + width * z.shape[1]]
             used[:] = _fit(z, design[:, :width], counts, training, prior, start=used)
-        likelihood = np.vdot(held_out[:, None] * counts.T, _log_proba(changes[:-1], z, design))
+        logs = np.logaddexp(_log_proba(changes[:-1], z, design), np.log(_STRAY))
+        likelihood = np.vdot(held_out[:, None] * counts.T, logs)
         evidence.append(prior.log_odds + _TRUST * likelihood)
         parameters.append(changes[-1].copy())
 

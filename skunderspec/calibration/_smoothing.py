@@ -13,7 +13,7 @@ _N_CURVE_KNOTS = 201
 # Keeps the sigmoid's slope finite when the classes are separated.
 _RIDGE = 1e-6
 # The tilt's rise: at most this much, and at most this share of the rarer class's frequency.
-_RANKING_RISE, _RANKING_SHARE = 1e-3, 0.02
+_RANKING_RISE, _RANKING_SHARE = 1e-3, 0.005
 _MOST_SHARPENING = 2
 
 Map = tuple[np.ndarray, np.ndarray]  # the knots and their values

@@ -1,4 +1,6 @@
+import doctest
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +18,17 @@ CALIBRATORS = {
 @pytest.fixture(params=CALIBRATORS)
 def make_calibrator(request):
     return CALIBRATORS[request.param]
+
+
+@pytest.fixture(scope="session")
+def documented_apply():
+    """The NumPy function that the format's page prints."""
+    page = (Path(__file__).parents[2] / "doc" / "json_format.rst").read_text(encoding="utf-8")
+    namespace = {}
+    for example in doctest.DocTestParser().get_examples(page):
+        if example.source.startswith(("import ", "def ")):
+            exec(example.source, namespace)
+    return namespace["apply_calibrator"]
 
 
 def _hospitals(n_classes):

@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pytest
 import skops.io
+from joblib import parallel_config
 from numpy.testing import assert_allclose, assert_array_equal
 from pandas.testing import assert_frame_equal
 from scipy import stats
@@ -13,7 +14,8 @@ from sklearn.isotonic import IsotonicRegression
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import brier_score_loss
 
-from skunderspec.calibration import RobustLogisticCalibrator, compare_calibrators
+from skunderspec.calibration import ModelAdapter, RobustLogisticCalibrator, compare_calibrators
+from skunderspec.calibration._compare import _CANDIDATES, _choose, _Scores
 from skunderspec.metrics import expected_calibration_error
 
 
@@ -153,6 +155,10 @@ def test_many_sites_share_folds_and_keep_their_own_scores():
         ({"groups": np.arange(480)}, "row id"),
         ({"candidates": ["spline"]}, "candidates must be .*'isotonic_brier'"),
         ({"candidates": "none"}, "candidates must be"),
+        ({"candidates": [expit]}, "candidates must be"),
+        ({"candidates": {"none": LogisticRegression()}}, "Two candidates are named 'none'"),
+        ({"candidates": [RobustLogisticCalibrator(method="beta")]}, "The method parameter"),
+        ({"min_gain": -1}, "min_gain must be"),
         ({"evidence": -1}, "evidence must be"),
         ({"estimator": expit}, "ModelAdapter"),
         ({"n_jobs": 0}, "n_jobs must be"),
@@ -167,3 +173,80 @@ def test_bad_input(binary, change, message):
 def test_a_gain_that_is_only_rounding_leaves_the_model_alone():
     scores, y, sites = [0.5] * 40, [0, 1] * 20, ["a"] * 20 + ["b"] * 20
     assert compare_calibrators("precomputed", scores, y, groups=sites).best_name == "none"
+
+
+def test_what_the_folds_share_changes_no_candidates_score():
+    scores, y, sites = sites_with(lambda logits, sites: expit(logits / 2 + sites / 3), 6000)
+    weights = 1 + np.arange(6000) % 3
+    with parallel_config("threading"):
+        comparison = compare_calibrators(
+            "precomputed", scores, y, groups=sites, sample_weight=weights, n_jobs=2
+        )
+    seen, out = sites != 2, sites == 2
+    for name, candidate in _CANDIDATES.items():
+        alone = clone(candidate).set_params(estimator="precomputed")
+        alone.fit(scores[seen], y[seen], weights[seen], groups=sites[seen])
+        brier = brier_score_loss(y[out], alone.transform(scores[out]), sample_weight=weights[out])
+        assert comparison.environment_scores.loc[2, name] == pytest.approx(brier, abs=2e-5)
+
+
+def test_a_certain_gain_that_is_too_small_is_not_taken():
+    scores, y, sites = sites_with(lambda logits, sites: expit(logits / 2))
+    arguments = {"groups": sites, "candidates": ["temperature_balanced"]}
+    gain = -compare_calibrators("precomputed", scores, y, **arguments).table["change"].min()
+    for min_gain, expected in [(0.9 * gain, "temperature_balanced"), (1.1 * gain, "none")]:
+        comparison = compare_calibrators("precomputed", scores, y, min_gain=min_gain, **arguments)
+        assert comparison.best_name == expected
+
+
+def test_among_equals_of_one_kind_the_best_at_the_worst_site_is_chosen():
+    brier = np.array([[0.3, 0.25, 0.24], [0.3, 0.2, 0.21], [0.3, 0.2, 0.205]])
+    names = ["none", "temperature_balanced", "temperature_brier"]
+    assert _choose(names, _Scores(brier, brier, brier, 0 * brier), 1, 0) == 2
+    names[2] = "sigmoid_brier"
+    assert _choose(names, _Scores(brier, brier, brier, 0 * brier), 1, 0) == 1
+
+
+class Pessimist(RobustLogisticCalibrator):
+    def predict_proba(self, X):
+        return np.tile([0.75, 0.25], (len(X), 1))
+
+
+def test_ones_own_candidates_are_scored_and_can_win():
+    scores, y, sites = sites_with(lambda logits, sites: np.where(logits > 1, 0.9, 0.3))
+    own = {
+        "shift": RobustLogisticCalibrator(method="intercept"),
+        "pessimist": Pessimist(),
+        "platt": LogisticRegression(),
+        "steps": IsotonicRegression(),
+    }
+    model = ModelAdapter(np.asarray)
+    comparison = compare_calibrators(model, scores, y, groups=sites, candidates=own)
+    seen, out = sites > 0, sites == 0
+    shift = clone(own["shift"]).set_params(estimator=model)
+    expected = [
+        scores[out],
+        shift.fit(scores[seen], y[seen], groups=sites[seen]).predict_proba(scores[out]),
+        np.full(out.sum(), 0.25),
+        LogisticRegression().fit(scores[seen, None], y[seen]).predict_proba(scores[out, None]),
+        IsotonicRegression(out_of_bounds="clip").fit(scores[seen], y[seen]).predict(scores[out]),
+    ]
+    assert comparison.table.index.tolist() == ["none", *own]
+    assert_allclose(
+        comparison.environment_scores.loc[0], [brier_score_loss(y[out], p) for p in expected]
+    )
+    assert comparison.best_name == "steps"
+    best = pickle.loads(pickle.dumps(comparison)).best_estimator
+    assert_allclose(best.predict_proba(scores)[:, 1], IsotonicRegression().fit_transform(scores, y))
+    assert not hasattr(own["steps"], "X_min_")
+    with pytest.raises(ValueError, match="joblib"):
+        best.to_json()
+
+
+def test_names_and_ones_own_candidates_mix(multiclass):
+    candidates = [LogisticRegression(C=2), "sigmoid_pooled", ("mine", RobustLogisticCalibrator())]
+    arguments = {"X": multiclass.scores, "y": multiclass.y, "groups": multiclass.sites}
+    table = compare_calibrators("precomputed", candidates=candidates, **arguments).table
+    assert table.index.tolist() == ["none", "sigmoid_pooled", "LogisticRegression(C=2)", "mine"]
+    with pytest.raises(ValueError, match="IsotonicRegression has no predict_proba"):
+        compare_calibrators("precomputed", candidates=[IsotonicRegression()], **arguments)

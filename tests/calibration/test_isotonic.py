@@ -6,13 +6,13 @@ from scipy.special import expit, softmax
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.frozen import FrozenEstimator
 from sklearn.isotonic import IsotonicRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import brier_score_loss, roc_auc_score
 from sklearn.model_selection import train_test_split
 
 from benchmarks._data import load_environments
 from benchmarks._direct_isotonic import shifted_sites
-from skunderspec.calibration import RobustIsotonicCalibrator, robust_isotonic_regression
-from skunderspec.metrics import environment_score
+from skunderspec.calibration import RobustIsotonicCalibrator, _solver, robust_isotonic_regression
+from skunderspec.metrics import environment_score, expected_calibration_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::skunderspec.exceptions.EnvironmentWarning")
 EXACT = {"shrinkage": 0, "smoothing": 0, "min_probability": 0}
@@ -165,3 +165,45 @@ def test_the_worst_country_of_the_stroke_trial_beats_pooled_isotonic():
     on_seen, on_fresh = np.transpose(gains)
     assert on_seen.min() > 0
     assert on_fresh.mean() > 0
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_preserve_ranking_keeps_the_rate_of_a_rare_class(sign):
+    rng = np.random.default_rng(0)
+    logits = sign * rng.normal(-8, 1.5, 60_000)
+    y = rng.logistic(size=60_000) < logits
+    calibrator = fit(expit(logits), y, np.zeros(60_000), preserve_ranking=True)
+    probabilities = calibrator.predict_proba(expit(logits))
+    assert_allclose(probabilities.mean(axis=0), [1 - y.mean(), y.mean()], rtol=0.05)
+    assert roc_auc_score(y, probabilities[:, 1]) == roc_auc_score(y, logits)
+
+
+def test_with_many_classes_the_default_is_no_worse_than_the_exact_map(real_data):
+    arrays = np.load(real_data / "scores" / "20news_cleanlab.npz")
+    scores, y = arrays["probs"], arrays["y"]
+    default, exact = (
+        fit(scores[::2], y[::2], np.zeros(len(y[::2])), **settings).predict_proba(scores[1::2])
+        for settings in ({}, {"smoothing": 0})
+    )
+    for metric in (expected_calibration_error, brier_score_loss):
+        assert metric(y[1::2], default) <= metric(y[1::2], exact)
+
+
+def test_many_unlikely_classes_do_not_make_the_likely_one_underconfident():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(scale=12, size=(3000, 15))
+    y = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    y[::30] = rng.integers(15, size=100)
+    scores = softmax(logits / 4, axis=1).round(1)
+    probabilities = fit(scores[::2], y[::2], np.zeros(1500)).predict_proba(scores[1::2])
+    accuracy = np.mean(probabilities.argmax(axis=1) == y[1::2])
+    assert probabilities.max(axis=1).mean() == pytest.approx(accuracy, abs=0.03)
+
+
+def test_the_cone_program_takes_over_where_the_ascent_stalls(monkeypatch, multiclass):
+    arguments = multiclass.scores, multiclass.y, multiclass.sites
+    expected = fit(*arguments, **EXACT)
+    monkeypatch.setattr(_solver, "_ascend", lambda *_: None)
+    found = fit(*arguments, **EXACT)
+    assert found.duality_gap_ <= 1e-7
+    assert_allclose(found.environment_weights_, expected.environment_weights_, atol=1e-3)

@@ -1,4 +1,3 @@
-import doctest
 import json
 from pathlib import Path
 
@@ -31,17 +30,6 @@ VERSION_1 = {
 }
 
 
-@pytest.fixture(scope="module")
-def documented_apply():
-    """The NumPy function that the format's page prints."""
-    page = (Path(__file__).parents[2] / "doc" / "json_format.rst").read_text(encoding="utf-8")
-    namespace = {}
-    for example in doctest.DocTestParser().get_examples(page):
-        if example.source.startswith(("import ", "def ")):
-            exec(example.source, namespace)
-    return namespace["apply_calibrator"]
-
-
 @pytest.mark.filterwarnings("ignore:The map was fitted on probabilities")
 @pytest.mark.parametrize("score_type", ["probability", "logit"])
 def test_round_trip_and_the_documented_function(
@@ -70,6 +58,20 @@ def test_numpy_interp_is_all_that_two_classes_need(binary, preserve_ranking):
         calibrator.estimator_.predict_proba(X)[:, 1], entry["knots"], entry["values"]
     )
     assert_allclose(by_hand, calibrator.predict_proba(X)[:, 1], rtol=0, atol=1e-12)
+
+
+def test_tiny_scores_give_probabilities(documented_apply):
+    knots = [0, 1e-320, 1e-310, 1]
+    document = VERSION_1 | {"maps": [{"knots": knots, "values": [0.1, 0.2, 0.6, 0.9]}]}
+    loaded = calibrator_from_json(json.dumps(document))
+    for found in (loaded.predict_proba([1e-315]), documented_apply(document, [1e-315])):
+        assert_allclose(found, [[0.8, 0.2]])
+
+    y = np.arange(400) % 100 < np.repeat([10, 20, 60, 90], 100)
+    fitted = RobustIsotonicCalibrator("precomputed", smoothing=0, objective="pooled")
+    fitted.fit(np.repeat(knots, 100), y, groups=np.arange(400) % 2)
+    (entry,) = json.loads(fitted.to_json())["maps"]
+    assert np.interp(1e-315, entry["knots"], entry["values"]) == pytest.approx(0.3)
 
 
 def test_identity(data, documented_apply):
@@ -110,6 +112,8 @@ def test_version_1_as_editors_save_it(encoding):
         ({"method": "sigmoid"}, "RobustLogisticCalibrator.from_json"),
         ({"classes": ["no", "no"]}, "distinct"),
         ({"classes": [["no"], None]}, "'classes' must be a list of strings"),
+        ({"classes": [0, float("nan")]}, "'classes' must be free of NaN"),
+        ({"environments": ["a", float("inf")]}, "'environments' must be free of NaN"),
         ({"classes": [0, 1, 2]}, "'maps' must be a list of length 3"),
         ({"environment_weights": [1]}, "length 2, not 1"),
         ({"maps": [3]}, r"maps\[0\] must be an object"),

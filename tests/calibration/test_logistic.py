@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -78,3 +80,30 @@ def test_reversed_scores_give_a_flat_map_and_never_a_falling_one(binary):
 def test_too_few_iterations_draw_a_warning(binary):
     with pytest.warns(ConvergenceWarning, match="max_iter"):
         fit(binary.scores, binary.y, binary.sites, max_iter=1)
+
+
+@pytest.mark.filterwarnings("ignore:Environment")
+def test_an_intercept_alone_makes_the_risks_add_up_to_the_events():
+    scores, y = np.repeat([0.2, 0.5], 10), np.arange(20) % 10 < np.repeat([7, 6], 10)
+    calibrator = RobustLogisticCalibrator("precomputed", method="intercept")
+    calibrator.fit(scores, y, groups=["a"] * 20)
+    assert_allclose(calibrator.predict_proba([0.2, 0.5])[:, 1], [0.5, 0.8], atol=1e-7)
+    document = json.loads(calibrator.to_json())
+    assert document["method"] == "sigmoid"
+    assert document["maps"] == [{"slope": 1, "intercept": pytest.approx(np.log(4))}]
+
+
+@pytest.mark.parametrize("objective", ["brier", "regret", "balanced", "pooled"])
+def test_an_intercept_combines_the_log_losses_by_its_objective(objective):
+    scores, y, groups = shifted_sites(600, 4, seed=3)
+    groups, shifts = np.minimum(groups, 2), np.linspace(-3, 3, 3001)
+    losses = np.logaddexp(0, (1 - 2 * y) * (logit(scores) + shifts[:, None]))
+    risks = losses @ (np.eye(3)[groups] / np.bincount(groups))
+    combined = {
+        "brier": risks.max(axis=1),
+        "regret": (risks - risks.min(axis=0)).max(axis=1),
+        "balanced": risks.mean(axis=1),
+        "pooled": losses.mean(axis=1),
+    }[objective]
+    calibrator = fit(scores, y, groups, method="intercept", objective=objective)
+    assert calibrator.intercepts_[0] == pytest.approx(shifts[combined.argmin()], abs=0.003)

@@ -1,0 +1,50 @@
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from sklearn.naive_bayes import GaussianNB
+
+from skunderspec.calibration import shift_prevalence
+
+RISKS, SHIFTED = np.array([0.05, 0.1, 0.15]), np.array([0.1059, 0.2, 0.2842])
+
+
+def test_two_classes_in_any_shape():
+    for shape in (list, lambda p: p[:, None], lambda p: np.c_[1 - p, p]):
+        found = shift_prevalence(shape(RISKS), source=0.1, target=[0.8, 0.2])
+        assert_allclose(found, shape(SHIFTED), atol=1e-4)
+
+
+def test_it_equals_a_generative_model_with_the_other_priors(multiclass):
+    X, y = multiclass.X, np.array(["low", "medium", "high"])[multiclass.y]
+    model, source = GaussianNB().fit(X, y), pd.Series(y).value_counts(normalize=True)
+    expected = GaussianNB(priors=[0.1, 0.7, 0.2]).fit(X, y).predict_proba(X)
+    target = {"low": 0.7, "medium": 0.2, "high": 0.1}
+    assert_allclose(
+        shift_prevalence(model.predict_proba(X), source=source, target=target), expected
+    )
+    frame = pd.DataFrame(model.predict_proba(X), columns=model.classes_)[list(target)]
+    assert_allclose(shift_prevalence(frame, source=source, target=target), expected[:, [1, 2, 0]])
+
+
+def test_certainty_stays_unless_the_class_cannot_occur():
+    assert_allclose(shift_prevalence([0, 1.0000001], source=0.5, target=0.01), [0, 1])
+    assert_allclose(shift_prevalence([0.3, 1], source=0.5, target=0), [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"y_prob": [-2, 3]}, "must hold probabilities"),
+        ({"y_prob": [np.nan]}, "without NaN"),
+        ({"y_prob": [[0.2, 0.3, 0.5]]}, "source must be 3 shares"),
+        ({"source": 0}, "strictly between"),
+        ({"target": 20}, "target must be the positive class's share"),
+        ({"target": "high"}, "target must be"),
+        ({"target": np.nan}, "target must be"),
+        ({"source": {"a": 0.5, "b": 0.5}, "target": {"a": 0.5, "c": 0.5}}, "source names"),
+    ],
+)
+def test_bad_input(change, message):
+    with pytest.raises(ValueError, match=message):
+        shift_prevalence(**{"y_prob": RISKS, "source": 0.1, "target": 0.2} | change)
