@@ -45,12 +45,12 @@ def main() -> None:
     start = time.process_time()
     example = runpy.run_path(str(EXAMPLE))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    middle, n_steps = time.process_time(), example["model"].n_iter_
+    middle, n_steps = time.process_time(), example["model"].history_[-1]["step"]
     table = {
         "CLOvEClassifier": [example["accuracy"], middle - start],
         "by hand": [by_hand(example, n_steps), time.process_time() - middle],
     }
-    title = f"{n_steps} steps each. The example's peak memory was {peak:.2f} GB."
+    title = f"{n_steps} steps in each final fit. The example's peak memory was {peak:.2f} GB."
     show(title, pd.DataFrame(table, index=["accuracy", "CPU seconds"]).T)
 
 

@@ -26,7 +26,7 @@ from skunderspec import CLOvEClassifier
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 folder = Path(os.environ.get("SKUNDERSPEC_DATA", "data"))
 reviews = pd.read_csv(folder / "environments" / "amazon_sentiment.csv.gz")
-known, new = reviews[reviews.group != "kitchen"], reviews[reviews.group == "kitchen"]
+known, new = reviews[reviews.group != "dvd"], reviews[reviews.group == "dvd"]
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 X, X_new = (
@@ -51,4 +51,4 @@ model.fit(X, known.y, groups=known.group)
 # fine-tuning.
 
 accuracy = model.score(X_new, new.y)
-print(f"Shortcut found: {model.shortcut_found_}. Accuracy on kitchen goods: {accuracy:.3f}")
+print(f"Shortcut found: {model.shortcut_found_}. Accuracy on DVDs: {accuracy:.3f}")
