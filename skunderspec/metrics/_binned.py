@@ -25,7 +25,7 @@ def expected_calibration_error(
     """Mean gap between predicted probability and observed frequency, over bins (ECE).
 
     Even a perfect model has an ECE above 0 on a finite sample, about 0.08 at 200 rows.
-    :func:`environment_report` gives that noise floor beside each site's figure.
+    :func:`environment_report` gives that noise floor beside each environment's figure.
 
     Parameters
     ----------

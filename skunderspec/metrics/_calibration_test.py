@@ -64,7 +64,7 @@ def calibration_test(
         The class to set against the rest. By default the second of two classes.
     sample_weight : array-like of shape (n_samples,), default=None
         The importance of each row, which remains one observation. The weights may depend on the
-        features and the site, but not on the label.
+        features and the environment, but not on the label.
     random_state : int, RandomState or None, default=None
         Seeds the draws.
 
@@ -80,10 +80,10 @@ def calibration_test(
     >>> rng = np.random.default_rng(0)
     >>> risk = rng.uniform(size=500)
     >>> y = rng.uniform(size=500) < risk
-    >>> calibration_test(y, risk, random_state=0).pvalue > 0.05
-    True
-    >>> calibration_test(y, risk**2, random_state=0).pvalue < 0.05
-    True
+    >>> round(calibration_test(y, risk, random_state=0).pvalue, 3)
+    0.894
+    >>> round(calibration_test(y, risk**2, random_state=0).pvalue, 3)
+    0.001
     """
     check_n_resamples(n_resamples)
     rng = make_generator(random_state)

@@ -79,7 +79,7 @@ def environment_score(
     check_parameter("aggregate", aggregate, AGGREGATES | one_of(None))
     resolved = resolve_metric(metric, greater_is_better)
     resolved.check_threshold(metric_params)
-    y_true, y_pred, sample_weight = map(from_tensor, (y_true, y_pred, sample_weight))
+    y_true, y_pred = from_tensor(y_true), from_tensor(y_pred)
     check_consistent_length(y_true, y_pred)
     if resolved.response_method == "predict_proba":
         y_pred, metric_params = _with_classes(resolved, y_true, y_pred, metric_params)
@@ -146,7 +146,7 @@ def clove_error(
 
     Examples
     --------
-    A model that is calibrated on the pooled rows, and at neither site:
+    A model that is calibrated on the pooled rows, and in neither environment:
 
     >>> from skunderspec.metrics import clove_error
     >>> clove_error([0, 0, 1, 1], [0.5, 0.5, 0.5, 0.5], groups=["A", "A", "B", "B"])

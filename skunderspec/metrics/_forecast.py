@@ -114,7 +114,7 @@ def environment_forecast(
 
     Examples
     --------
-    Twelve hospitals whose risk differs in a way that the model does not see:
+    Twelve hospitals, each an environment, whose risk differs in a way that the model does not see:
 
     >>> import numpy as np
     >>> from scipy.special import expit

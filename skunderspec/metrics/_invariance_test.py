@@ -85,7 +85,7 @@ def invariance_test(
         The class to set against the rest. By default the second of two classes.
     sample_weight : array-like of shape (n_samples,), default=None
         The importance of each row, which remains one observation. The weights may depend on the
-        features and the site, but not on the label.
+        features and the environment, but not on the label.
     random_state : int, RandomState or None, default=None
         Seeds the draws.
 
@@ -102,11 +102,12 @@ def invariance_test(
     >>> rng = np.random.default_rng(0)
     >>> risk, sites = rng.uniform(size=900), np.repeat(["A", "B", "C"], 300)
     >>> y = rng.uniform(size=900) < risk
-    >>> invariance_test(y, risk**2, groups=sites, random_state=0).pvalue > 0.05  # wrong, but alike
-    True
+    >>> wrong_but_alike = invariance_test(y, risk**2, groups=sites, random_state=0)
+    >>> round(wrong_but_alike.pvalue, 3)
+    0.581
     >>> score = np.where(sites == "C", risk**3, risk)
-    >>> invariance_test(y, score, groups=sites, random_state=0).pvalue < 0.05
-    True
+    >>> round(invariance_test(y, score, groups=sites, random_state=0).pvalue, 3)
+    0.001
     """
     rng = make_generator(random_state)
     predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from skunderspec._parameters import check_parameter, integer
+from skunderspec._tensors import from_tensor
 from skunderspec._validation import check_sample_weight
 
 _CELLS_PER_CHUNK = 2**20
@@ -123,7 +124,7 @@ def disagreement(predictions: ArrayLike, *, sample_weight: ArrayLike | None = No
 
 
 def _check_members(predictions: ArrayLike) -> np.ndarray:
-    members = np.asarray(predictions)
+    members = np.asarray(from_tensor(predictions))
     if members.ndim != 2 or not members.size:
         raise ValueError(
             f"predictions has shape {members.shape}, but must hold labels in the shape "
@@ -145,7 +146,7 @@ def _differs_from_reference(predictions: ArrayLike, reference: int | ArrayLike) 
     if isinstance(reference, Integral):
         check_parameter("reference", reference, integer(0, len(members) - 1))
         return members != members[int(reference)]
-    labels = np.asarray(reference)
+    labels = np.asarray(from_tensor(reference))
     if labels.shape != members.shape[1:]:
         raise ValueError(
             f"reference has shape {labels.shape}, but there are {members.shape[1]} rows. Pass one "

@@ -102,7 +102,7 @@ def check_predictions(
     pos_label: Any = None,
 ) -> Predictions:
     """Check the arguments that all metrics share. ``pos_label`` sets one class against the rest."""
-    y_true, sample_weight = from_tensor(y_true), from_tensor(sample_weight)
+    y_true = from_tensor(y_true)
     y_prob, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
     probabilities = _check_probabilities(y_prob)
     n_samples = len(probabilities)
@@ -149,7 +149,6 @@ def follow_names(
 
 def positive_class(y_true: ArrayLike, y_prob: Any, labels: ArrayLike | None, pos_label: Any) -> Any:
     """The class that :func:`check_predictions` counts as events, or None for the top label."""
-    y_true = from_tensor(y_true)
     scores, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
     if pos_label is not None or scores[0].size > 2:
         return pos_label

@@ -12,6 +12,7 @@ from sklearn.utils import check_consistent_length
 from sklearn.utils.multiclass import type_of_target
 
 from skunderspec._parameters import NONE, RANDOM_STATE, check_parameter, integer, number
+from skunderspec._rows import count_rows
 from skunderspec._validation import check_groups, encode_groups, quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
@@ -22,7 +23,7 @@ class WithinEnvironmentSplit(BaseCrossValidator):
     """Hold out the same share of every environment, and of each class within it.
 
     Every environment is then on both sides of each split, so a scorer can compare them. This
-    measures how a model does at the known sites; ``LeaveOneGroupOut`` asks about a new one.
+    measures how a model does in the known ones; ``LeaveOneGroupOut`` asks about a new one.
 
     Parameters
     ----------
@@ -89,8 +90,8 @@ class WithinEnvironmentSplit(BaseCrossValidator):
         train, test : ndarray
             Sorted positions.
         """
-        check_consistent_length(X, y)
-        n_samples = X.shape[0] if hasattr(X, "shape") else len(X)
+        n_samples = count_rows(X)
+        check_consistent_length(range(n_samples), y)
         stride = self.n_splits if self.test_size is None else 1 / self.test_size
         if n_samples < max(stride, 2):
             raise ValueError(f"{n_samples} rows are too few for {self!r}. Use fewer splits.")
@@ -117,6 +118,6 @@ def _warn_of_small(names: np.ndarray) -> None:
     if len(names):
         warn(
             f"Environment {quote(names)} has too few rows to appear in every test set. Merge "
-            "small sites, or hold out a larger share.",
+            "small ones, or hold out a larger share.",
             EnvironmentWarning,
         )

@@ -1,4 +1,4 @@
-"""Pictures of calibration across sites, of searches and of ensembles. They need matplotlib."""
+"""Pictures of calibration, decisions, searches and ensembles. They need matplotlib."""
 
 from skunderspec.plotting._calibration_map import CalibrationMapDisplay
 from skunderspec.plotting._decision_curve import DecisionCurveDisplay

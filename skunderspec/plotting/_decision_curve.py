@@ -15,12 +15,13 @@ from skunderspec.metrics._environments import environment_rows
 from skunderspec.metrics._predictions import check_predictions
 from skunderspec.plotting import _canvas
 from skunderspec.plotting._curves import decision_curve, usual_thresholds
+from skunderspec.plotting._from_estimator import FromEstimator
 
 _MAX_PANELS, _MAX_OVERLAID = 100, 10
 _TREAT_ALL: dict[str, Any] = {"linestyle": "--", "linewidth": 1}
 
 
-class DecisionCurveDisplay:
+class DecisionCurveDisplay(FromEstimator):
     """A model's net benefit in each environment, beside treating all rows and treating none.
 
     The model is worth using at the thresholds where its curve lies above both others; see
@@ -63,32 +64,6 @@ class DecisionCurveDisplay:
     def __init__(self, curves: pd.DataFrame, *, standardized: bool = False) -> None:
         self.curves = curves
         self.standardized = standardized
-
-    @classmethod
-    def from_estimator(
-        cls, estimator: Any, X: Any, y: ArrayLike, *, groups: ArrayLike, **options: Any
-    ) -> Self:
-        """Plot the curves of a fitted classifier.
-
-        Parameters
-        ----------
-        estimator : classifier
-            Fitted, with ``predict_proba``.
-        X : array-like of shape (n_samples, ...)
-            Rows that the classifier has not seen.
-        y : array-like of shape (n_samples,)
-            Their labels.
-        groups : array-like of shape (n_samples,)
-            Their environments.
-        **options
-            Passed to :meth:`from_predictions`.
-
-        Returns
-        -------
-        DecisionCurveDisplay
-        """
-        y_prob = estimator.predict_proba(X)
-        return cls.from_predictions(y, y_prob, groups=groups, labels=estimator.classes_, **options)
 
     @classmethod
     def from_predictions(

@@ -21,13 +21,14 @@ from skunderspec.plotting._curves import (
     score_histogram,
     smooth_reliability_curve,
 )
+from skunderspec.plotting._from_estimator import FromEstimator
 
 _MAX_COLOURED, _MAX_PANELS = 4, 100
 # The histograms lie below the curves, between these shares of the axis' height.
 _STRIP_BOTTOM, _STRIP_HEIGHT = -0.2, 0.16
 
 
-class ReliabilityDisplay:
+class ReliabilityDisplay(FromEstimator):
     """Observed against predicted frequency in each environment, with bands and histograms.
 
     A calibrated model follows the diagonal. The bands are pointwise Wilson intervals, which take
@@ -87,32 +88,6 @@ class ReliabilityDisplay:
         self.limit = limit
         self.top_label = top_label
         self.smooth = smooth
-
-    @classmethod
-    def from_estimator(
-        cls, estimator: Any, X: Any, y: ArrayLike, *, groups: ArrayLike, **options: Any
-    ) -> Self:
-        """Plot the curves of a fitted classifier.
-
-        Parameters
-        ----------
-        estimator : classifier
-            Fitted, with ``predict_proba``.
-        X : array-like of shape (n_samples, ...)
-            Rows that are new to the classifier.
-        y : array-like of shape (n_samples,)
-            Their labels.
-        groups : array-like of shape (n_samples,)
-            Their environments.
-        **options
-            Passed to :meth:`from_predictions`.
-
-        Returns
-        -------
-        ReliabilityDisplay
-        """
-        y_prob = estimator.predict_proba(X)
-        return cls.from_predictions(y, y_prob, groups=groups, labels=estimator.classes_, **options)
 
     @classmethod
     def from_predictions(

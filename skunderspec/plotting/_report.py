@@ -13,6 +13,7 @@ from skunderspec._parameters import NONE, check_parameter, one_of
 from skunderspec.metrics._measures import TITLES, check_measures
 from skunderspec.metrics._summary import report_and_forecast
 from skunderspec.plotting import _canvas
+from skunderspec.plotting._from_estimator import FromEstimator
 
 _IF_CALIBRATED = {"observed_expected": 1, "slope": 1, "intercept": 0, "ece": 0}
 _DEFAULT_METRICS = ("observed_expected", "slope", "ece", "auc")
@@ -20,7 +21,7 @@ _MAX_ROWS = 500
 _SUMMARY_ROWS = np.array([0.3, 1.3])  # below the last environment's: typical, next
 
 
-class EnvironmentReportDisplay:
+class EnvironmentReportDisplay(FromEstimator):
     """Forest plot of an :func:`~skunderspec.metrics.environment_report`, above its forecast.
 
     An interval that excludes a calibrated model's value is red; by chance, one in twenty is.
@@ -62,32 +63,6 @@ class EnvironmentReportDisplay:
     def __init__(self, report: pd.DataFrame, forecast: pd.DataFrame | None = None) -> None:
         self.report = report
         self.forecast = forecast
-
-    @classmethod
-    def from_estimator(
-        cls, estimator: Any, X: Any, y: ArrayLike, *, groups: ArrayLike, **options: Any
-    ) -> Self:
-        """Compute and plot the report of a fitted classifier.
-
-        Parameters
-        ----------
-        estimator : classifier
-            Fitted, with ``predict_proba``.
-        X : array-like of shape (n_samples, ...)
-            Rows that the classifier was not trained on.
-        y : array-like of shape (n_samples,)
-            Their labels.
-        groups : array-like of shape (n_samples,)
-            Their environments.
-        **options
-            Passed to :meth:`from_predictions`.
-
-        Returns
-        -------
-        EnvironmentReportDisplay
-        """
-        y_prob = estimator.predict_proba(X)
-        return cls.from_predictions(y, y_prob, groups=groups, labels=estimator.classes_, **options)
 
     @classmethod
     def from_predictions(

@@ -16,10 +16,10 @@ from skunderspec.plotting import _canvas
 
 
 class AccuracyCalibrationDisplay:
-    """The trade-off between accuracy at the known sites and calibration across them.
+    """The trade-off between accuracy in the known environments and calibration across them.
 
-    Candidates at the top right are accurate through features that vary between sites. Those on
-    the left have the better chance at a new one.
+    Candidates at the top right are accurate through features that vary between environments.
+    Those on the left have the better chance in a new one.
 
     Parameters
     ----------
