@@ -1,6 +1,6 @@
 """Robust isotonic regression keeps up with pooled isotonic, and far outruns direct cvxpy.
 
-Ten million rows take under 2 GB.
+Ten million rows take under 2 GB, and comparing every calibrator costs a few isotonic loops.
 """
 
 from functools import partial
@@ -12,7 +12,7 @@ from benchmarks._direct_isotonic import direct_objective, shifted_sites
 from benchmarks._processes import in_new_process, measure
 from benchmarks._report import best_times, seconds, show
 from skunderspec import RobustIsotonicCalibrator
-from skunderspec.calibration import robust_isotonic_regression
+from skunderspec.calibration import compare_calibrators, robust_isotonic_regression
 
 MILLION = 1_000_000
 
@@ -40,6 +40,18 @@ def against_cvxpy() -> pd.Series:
     return pd.Series({"ours, s": ours, "cvxpy, s": direct, "ratio": direct / ours, "target": 100})
 
 
+def against_one_loop() -> pd.Series:
+    scores, y, groups = shifted_sites(60_000, 40, seed=0)
+
+    def loop() -> None:
+        for out in (groups == site for site in range(40)):
+            IsotonicRegression(out_of_bounds="clip").fit(scores[~out], y[~out]).predict(scores[out])
+
+    compare = partial(compare_calibrators, "precomputed", scores, y, groups=groups)
+    peer, ours = best_times(loop, compare, repeats=2)
+    return pd.Series({"ours, s": ours, "loop, s": peer, "ratio": ours / peer, "target": 8})
+
+
 def ten_million_rows(n_sites: int) -> pd.Series:
     scores, y, groups = shifted_sites(10 * MILLION, n_sites, seed=0)
     cost = measure(partial(fit_calibrator, scores, y, groups=groups))
@@ -47,9 +59,10 @@ def ten_million_rows(n_sites: int) -> pd.Series:
 
 
 def main() -> None:
-    pooled = {f"{n} sites (target: {most})": against_pooled(n) for n, most in ((4, 1), (50, 2))}
+    pooled = {f"{n} sites (target: {most})": against_pooled(n) for n, most in ((4, 1), (50, 1.1))}
     show("A million rows: time as a multiple of IsotonicRegression's", pd.DataFrame(pooled))
     show("100,000 rows, 4 sites", against_cvxpy().to_frame("robust isotonic").T)
+    show("60,000 rows, 40 sites", against_one_loop().to_frame("compare_calibrators").T)
     large = {f"{n} sites": in_new_process(ten_million_rows, n) for n in (4, 50)}
     show("Ten million rows: the whole process, with the data", pd.DataFrame(large).T)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ from sklearn.utils.metaestimators import available_if
 
 from skunderspec._columns import naming_text_columns
 from skunderspec._parameters import AUTO, Rule, check_parameter, integer, one_of
+from skunderspec._rows import take_rows
 from skunderspec._saving import Saved
 from skunderspec._score_columns import are_probabilities, read_scores
 from skunderspec._tensors import from_tensor
@@ -190,7 +192,7 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
         model = self.model
         _libraries.check_feature_order(model, X)
         if _libraries.is_keras(model):
-            return _libraries.predict_keras(model, X, self.batch_size)
+            return self._run_keras(X)
         if _is_module(model):
             from skunderspec.calibration._torch_modules import module_scores
 
@@ -212,6 +214,14 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
                 "sklearn.frozen.FrozenEstimator, or pass model.predict to calibrate its labels."
             )
         return getattr(model, "predict", model)(X)
+
+    def _run_keras(self, X: Any) -> np.ndarray:
+        predict = partial(_libraries.predict_keras, self.model, batch_size=self.batch_size)
+        if not (self.output == "auto" and _returns_logits(self)):
+            return predict(X)
+        from skunderspec.calibration._torch_modules import unsquashed
+
+        return unsquashed(predict(X), self.model, lambda: predict(take_rows(X, np.arange(1))))
 
     def __sklearn_clone__(self) -> Self:
         return type(self)(**self.get_params(deep=False))

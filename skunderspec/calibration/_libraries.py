@@ -52,9 +52,10 @@ def is_keras(model: Any) -> bool:
     return isinstance(getattr(model, "layers", None), list) and hasattr(model, "predict")
 
 
-def predict_keras(model: Any, X: Any, batch_size: int) -> Any:
+def predict_keras(model: Any, X: Any, batch_size: int) -> np.ndarray:
     options = {"batch_size": batch_size, "verbose": 0}
-    return model.predict(X, **(options if "verbose" in signature(model.predict).parameters else {}))
+    takes_options = "verbose" in signature(model.predict).parameters
+    return np.asarray(model.predict(X, **options if takes_options else {}), dtype=np.float64)
 
 
 def keras_gives_probabilities(model: Any) -> bool:

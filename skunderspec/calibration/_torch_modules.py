@@ -68,10 +68,14 @@ def module_scores(
     batches = np.split(np.arange(n_rows), range(size, n_rows, size))
     with _evaluation_mode(module), torch.no_grad():
         scores = np.vstack([run(rows) for rows in batches])[:n_rows]
-        may_be_squashed = as_logits and scores.min() >= 0 and scores.max() <= 1
-        if not (may_be_squashed and _is_squashed(module, lambda: run(batches[0][:2]))):
-            return scores
-    if scores.shape[1] == 1:
+        return unsquashed(scores, module, lambda: run(batches[0][:2])) if as_logits else scores
+
+
+def unsquashed(scores: np.ndarray, module: nn.Module, run: Callable[[], np.ndarray]) -> np.ndarray:
+    """The logits behind scores that come from a sigmoid or a softmax. ``run`` scores a few rows."""
+    if not (scores.min() >= 0 and scores.max() <= 1 and _is_squashed(module, run)):
+        return scores
+    if scores[0].size == 1:
         return logit(scores.clip(MARGIN, 1 - MARGIN))
     return np.log(scores.clip(np.finfo(np.float32).tiny))
 
@@ -147,7 +151,7 @@ def _is_squashed(module: nn.Module, run: Callable[[], np.ndarray]) -> bool:
     # The weights of an attention layer are far more than the scores.
     if last.result is None or last.result.numel() > 2 * scores.size:
         return False
-    return bool(np.isin(scores[:, -1], _to_numpy(last.result)).all())
+    return bool(np.isin(scores.reshape(len(scores), -1)[:, -1], _to_numpy(last.result)).all())
 
 
 def _by_row(scores: np.ndarray, n_rows: int) -> np.ndarray:

@@ -184,7 +184,7 @@ class KerasOnTorch(torch.nn.Module):
         return self.layers[0].activation(torch.tensor(x[:, :1])).numpy()
 
 
-@pytest.mark.parametrize("activation", [torch.sigmoid, torch.clone])
+@pytest.mark.parametrize("activation", [torch.sigmoid, torch.clone, lambda z: z.sigmoid()])
 def test_a_keras_model_is_squashed_once(binary, activation):
     found = ModelAdapter(KerasOnTorch(activation)).predict_proba(binary.X)
     assert_allclose(found[:, 1], 1 / (1 + np.exp(-binary.X[:, 0])))

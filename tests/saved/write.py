@@ -77,6 +77,7 @@ def calibrators():
         "isotonic": cases.ISOTONIC.make(estimator="precomputed"),
         "sigmoid": cases.LOGISTIC.make(estimator="precomputed"),
         "temperature": cases.LOGISTIC.make(estimator="precomputed", method="temperature"),
+        "intercept": cases.LOGISTIC.make(estimator="precomputed", method="intercept"),
         "identity": IdentityCalibrator("precomputed"),
     }
     for n_classes in (2, 3):
@@ -85,6 +86,8 @@ def calibrators():
         labels, sites = np.array(list("abc"))[y], np.array(["north", "south", "west"])[sites]
         for name, calibrator in makers.items():
             yield f"{name}-{n_classes}", calibrator.fit(scores, labels, groups=sites), scores
+        adapted = calibration.AdaptedClassifier("precomputed").fit(scores, labels)
+        yield f"adapted-{n_classes}", adapted, scores
 
 
 def networks():
