@@ -1,6 +1,6 @@
 """ReweightedClassifier gains where environments expose a shortcut, and does no harm elsewhere.
 
-Name the parts to run, or none for all: gains, networks, others, harm, level.
+Name the parts to run, or none for all: gains, networks, others, harm, regions, level.
 """
 
 import sys
@@ -14,6 +14,8 @@ import pandas as pd
 from lightgbm import LGBMClassifier
 from scipy import sparse
 from sklearn.base import clone
+from sklearn.cluster import KMeans
+from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
@@ -168,6 +170,31 @@ def harm() -> None:
     show("Held-out scores", counts.join(cells[measures].mean()))
 
 
+def regions() -> None:
+    """Environments that are regions of the feature space differ in difficulty, with no shortcut."""
+    images, digit = load_digits(return_X_y=True)
+    patients, progression = load_diabetes(return_X_y=True)
+    data_sets = {
+        "breast cancer": load_breast_cancer(return_X_y=True),
+        "odd digits": (images, digit % 2),
+        "low digits": (images, digit < 5),
+        "diabetes": (patients, progression > 140),
+    }
+    records = []
+    for (name, (X, y)), seed in product(data_sets.items(), range(SEEDS[0], SEEDS[0] + 25)):
+        groups = KMeans(3 + seed % 4, n_init=1, random_state=seed).fit_predict(
+            X / (X.std(0) + 1e-9)
+        )
+        train = groups != np.bincount(groups).argmax()
+        data = Bunch(X=X[train], y=y[train], groups=groups[train])
+        model, base = reweighted()(data, seed), plain()(data, seed)
+        change = 100 * (model.score(X[~train], y[~train]) - base.score(X[~train], y[~train]))
+        records.append((name, model.shortcut_found_, change))
+    runs = pd.DataFrame(records, columns=["data set", "found", "change"]).groupby("data set")
+    table = runs.agg(found=("found", "sum"), mean=("change", "mean"), worst=("change", "min"))
+    show("The largest cluster left out, 25 seeds: change in accuracy, points", table)
+
+
 def level() -> None:
     """Both environments have the same shortcut, so only the first check can refuse it."""
     table = {}
@@ -186,7 +213,7 @@ def level() -> None:
 
 def main() -> None:
     warnings.simplefilter("ignore", UserWarning)  # plain fits have no groups; some lack a class
-    parts = {part.__name__: part for part in (gains, networks, others, harm, level)}
+    parts = {part.__name__: part for part in (gains, networks, others, harm, regions, level)}
     for name in sys.argv[1:] or parts:
         parts[name]()
 

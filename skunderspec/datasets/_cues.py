@@ -31,7 +31,7 @@ class SplitSizes:
 def draw_splits(
     make_rows: RowMaker, n_cues: int, n_classes: int, sizes: SplitSizes, rng: np.random.RandomState
 ) -> Bunch:
-    """In domain every cue shows the label. Out of domain one does, and the rest are random."""
+    """In training every cue shows the label. In a test set one does, and the rest are random."""
 
     def draw(n_rows: int, pool: Pool, reliable: int | slice) -> tuple[Any, np.ndarray]:
         y = rng.permutation(n_rows) % n_classes

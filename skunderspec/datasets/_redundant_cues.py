@@ -31,7 +31,7 @@ def make_redundant_cues(
 
     A cue is a hidden quantity: its class times ``class_sep``, plus standard normal noise. The
     cue's features are noisy measurements of it, so they are correlated even within a class. In
-    domain all cues show the label, and with the defaults each alone is about 99% accurate.
+    training all cues show the label, and with the defaults each alone is about 99% accurate.
 
     Parameters
     ----------

@@ -12,7 +12,7 @@ from skunderspec.reweighting._refitter import Refitter
 from skunderspec.reweighting._weights import balance_classes, subsample, upweight
 
 _N_FOLDS = 4
-_LEVEL = 0.02
+_LEVEL = 0.01
 _MIN_MARKED = 10
 # Where environments merely drift apart, a model of them all gets most marked rows right.
 _MAX_ACCURACY = 0.7
