@@ -119,7 +119,7 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
 
     Notes
     -----
-    The search fits ``estimator`` 4 times if the environments do not differ, and otherwise up to 13
+    The search fits ``estimator`` 4 times if the environments do not differ, and otherwise up to 21
     times. At most 10,000 environments are accepted. Rows are split at random, so rows that belong
     together, such as those of one patient, make the evidence look stronger than it is, and a
     weight of 2 is the same as a repeated row only in the final fit.

@@ -8,17 +8,19 @@ import numpy as np
 import pandas as pd
 
 from skunderspec.reweighting._difficulty import compare_environments, find_hard_rows
-from skunderspec.reweighting._refitter import Refitter
+from skunderspec.reweighting._refitter import Answers, Refitter
 from skunderspec.reweighting._weights import balance_classes, subsample, upweight
 
+_CHECKS = ("p_value", "n_marked", "plain_accuracy", "gain", "loss")
 _N_FOLDS = 4
 _LEVEL = 0.01
 _MIN_MARKED = 10
 # Where environments merely drift apart, a model of them all gets most marked rows right.
-_MAX_ACCURACY = 0.7
+_MAX_ACCURACY = 0.65
 # A refit that merely tilts the boundary gains a little, and stays far below a guess on marked rows.
 _MIN_GAIN, _SHARE_OF_GUESSING = 0.1, 0.7
 _STANDARD_ERRORS = 1.28  # one-sided, 10%
+_SAME_PREVALENCE = 0.05
 
 Reweigh = Callable[[np.ndarray], np.ndarray]
 
@@ -37,11 +39,46 @@ class Finding:
     marked: np.ndarray
     source: np.ndarray  # the codes of the environments whose model marked the rows
     method: str | None = None
-    checks: dict[str, Check] = field(
-        default_factory=lambda: dict.fromkeys(
-            ["p_value", "n_marked", "plain_accuracy", "gain", "loss"], Check()
-        )
-    )
+    checks: dict[str, Check] = field(default_factory=lambda: dict.fromkeys(_CHECKS, Check()))
+
+    def passes(self, **checks: Check) -> bool:
+        self.checks |= checks
+        return all(check.passed for check in checks.values())
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """Cross-validated refits, each compared with the plain model on the same folds."""
+
+    refitter: Refitter
+    folds: np.ndarray
+    marked: np.ndarray
+    unmarked: np.ndarray  # the other rows of the same environments
+    price: float
+
+    def best(
+        self, methods: dict[str, Reweigh], weights: np.ndarray, plain: Answers
+    ) -> tuple[str, dict[str, Check]]:
+        """The method that does best from these weights, and its checks."""
+        accuracy = _mean(plain.right, weights * self.marked).value
+        leans = {"plain_accuracy": Check(accuracy, _MAX_ACCURACY, accuracy <= _MAX_ACCURACY)}
+        if accuracy > _MAX_ACCURACY:
+            return "", leans | {"gain": Check(), "loss": Check()}
+        needed = max(_MIN_GAIN, _SHARE_OF_GUESSING / len(self.refitter.classes) - accuracy)
+        results = {}
+        for name, reweigh in methods.items():
+            refit = self.refitter.answer_held_out(reweigh(weights), self.folds)
+            change = refit.right.astype(float) - plain.right
+            gain, loss = (
+                _mean(change, weights * self.marked),
+                _mean(-change, weights * self.unmarked),
+            )
+            results[name] = {
+                "gain": Check(gain.value, needed, gain.value >= needed),
+                "loss": _check_loss(gain, loss, self.price),
+            }
+        name = max(results, key=lambda name: _merit(**results[name]))
+        return name, leans | results[name]
 
 
 def find_shortcut(
@@ -51,53 +88,52 @@ def find_shortcut(
     finding = Finding(weights, marked=np.zeros(len(y), dtype=bool), source=np.array([], dtype=int))
     if environments.max() == 0:
         return finding
-    lots = rng.permutation(len(y))
-    folds = _stratified_folds(y + len(refitter.classes) * environments, lots)
-    balanced = balance_classes(y, environments, weights)
+    folds = _stratified_folds(y + len(refitter.classes) * environments, rng.permutation(len(y)))
+    levelled = balance_classes(y, environments, weights)
 
-    plain = refitter.answer_held_out(balanced, folds)
-    difficulty = compare_environments(find_hard_rows(plain, y), y, environments, weights, rng)
-    finding.checks["p_value"] = Check(difficulty.p_value, _LEVEL, difficulty.p_value <= _LEVEL)
-    if not finding.checks["p_value"].passed:
+    plain = refitter.answer_held_out(levelled, folds)
+    p_value, easy, ratio = compare_environments(
+        find_hard_rows(plain, y), y, environments, weights, rng
+    )
+    if not finding.passes(p_value=Check(p_value, _LEVEL, p_value <= _LEVEL)):
         return finding
 
-    finding.source, marked = difficulty.easy, finding.marked
-    in_source = np.isin(environments, difficulty.easy)
-    tried = ~in_source & np.isin(y, y[in_source])
-    if tried.any():
-        marked[tried] = ~refitter.answer(balanced, in_source, tried).right
-    unmarked = tried & ~marked
+    marked, unmarked = _mark_rows(refitter, levelled, np.isin(environments, easy))
+    finding.source, finding.marked = easy, marked
     enough = min(marked.sum(), unmarked.sum()) >= _MIN_MARKED
-    finding.checks["n_marked"] = Check(marked.sum(), _MIN_MARKED, enough)
-    if not enough:
+    if not finding.passes(n_marked=Check(marked.sum(), _MIN_MARKED, enough)):
         return finding
 
-    accuracy = _mean(plain.right[marked], balanced[marked]).value
-    finding.checks["plain_accuracy"] = Check(accuracy, _MAX_ACCURACY, accuracy <= _MAX_ACCURACY)
-    if accuracy > _MAX_ACCURACY:
-        return finding
-
-    # Independent of the folds, which follow the first lots.
-    second_lots = rng.permutation(len(y))
+    lots = rng.permutation(len(y))
     methods: dict[str, Reweigh] = {
         "upweight": lambda weights: upweight(y, marked, weights),
-        "subsample": lambda weights: subsample(y, marked, weights, second_lots),
+        "subsample": lambda weights: subsample(y, marked, weights, lots),
     }
-    needed = max(_MIN_GAIN, _SHARE_OF_GUESSING / len(refitter.classes) - accuracy)
-    trials = {}
-    for name, reweigh in methods.items():
-        change = 1.0 * refitter.answer_held_out(reweigh(balanced), folds).right - plain.right
-        gain = _mean(change[marked], balanced[marked])
-        loss = _mean(-change[unmarked], balanced[unmarked])
-        trials[name] = {
-            "gain": Check(gain.value, needed, gain.value >= needed),
-            "loss": _check_loss(gain, loss, price=1 + difficulty.ratio),
-        }
-    best = max(trials, key=lambda name: _merit(**trials[name]))
-    finding.checks |= trials[best]
-    if all(check.passed for check in finding.checks.values()):
-        finding.method, finding.weights = best, methods[best](weights)
+    trial = _Trial(refitter, folds, marked, unmarked, price=1 + ratio)
+    method, checks = trial.best(methods, levelled, plain)
+    if not finding.passes(**checks):
+        return finding
+
+    # Levelling makes a model forget the environments' prevalences, and so can reweighting. To be
+    # sure that neither explains the gain, it must show with the prevalences as they are too.
+    balanced = balance_classes(y, np.zeros_like(y), weights)
+    if not np.allclose(balanced, levelled, rtol=_SAME_PREVALENCE, atol=0):
+        plain = refitter.answer_held_out(balanced, folds)
+        if not finding.passes(**trial.best({method: methods[method]}, balanced, plain)[1]):
+            return finding
+    finding.method, finding.weights = method, methods[method](weights)
     return finding
+
+
+def _mark_rows(
+    refitter: Refitter, weights: np.ndarray, source: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the other rows that a model of the source rows gets wrong, and right."""
+    tried = ~source & np.isin(refitter.y, refitter.y[source])
+    right = np.zeros_like(tried)
+    if tried.any():
+        right[tried] = refitter.answer(weights, source, tried).right
+    return tried & ~right, right
 
 
 def _stratified_folds(cells: np.ndarray, lots: np.ndarray) -> np.ndarray:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -6,7 +8,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import config_context
 from sklearn.base import clone
+from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
+from sklearn.datasets import load_digits, make_classification
 from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
@@ -121,6 +125,22 @@ def without_shortcut(kind, seed):
 def test_harmless_differences_are_no_shortcut(kind):
     draws = [without_shortcut(kind, seed) for seed in range(20)]
     assert sum(fitted(X=X, y=y, groups=groups).shortcut_found_ for X, y, groups in draws) <= 1
+
+
+@pytest.mark.parametrize(
+    ("load", "seed"),
+    [
+        (partial(load_digits, return_X_y=True), 100),
+        (partial(make_classification, 3000, n_informative=5, random_state=0), 3),
+    ],
+    ids=["fools levelled classes", "fools pooled classes"],
+)
+def test_regions_with_their_own_prevalence_need_both_weightings(load, seed):
+    X, y = load()
+    X = StandardScaler().fit_transform(X)
+    regions = KMeans(3, n_init=1, random_state=seed).fit_predict(X)
+    rows = regions != np.bincount(regions).argmax()
+    assert not fitted(X=X[rows], y=y[rows] % 2, groups=regions[rows]).shortcut_found_
 
 
 def test_without_a_shortcut_the_result_is_exactly_the_plain_model():
