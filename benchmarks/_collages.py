@@ -5,10 +5,18 @@ from sklearn.utils import Bunch
 
 from benchmarks._data import DATA
 from skunderspec import DiverseEnsembleClassifier
+from skunderspec._nn.runtime import make_generator, training_device
+from skunderspec._nn.scaling import fit_scaling
+from skunderspec._nn.settings import Settings
+from skunderspec._nn.training import Objective, Trainer
 from skunderspec.datasets import fetch_collages
+from skunderspec.diversity._constraints import build_objective
+from skunderspec.diversity._cues import Finding, RowSample
 from skunderspec.diversity._members import Members
 from skunderspec.diversity._objective import unconstrained
-from skunderspec.diversity._trainer import Trainer
+from skunderspec.diversity._plan import MemberPlan, Request, make_plan
+from skunderspec.diversity._task import MemberTask
+from skunderspec.diversity._unlabeled import Unlabeled
 
 
 def real_collages(seed: int, **options: object) -> Bunch:
@@ -17,10 +25,25 @@ def real_collages(seed: int, **options: object) -> Bunch:
     )
 
 
-def trainer_for(data: Bunch, seed: int, **settings: object) -> Trainer:
+def task_for(data: Bunch, seed: int, device: str = "cpu", **settings: object) -> MemberTask:
     """The ensemble's own training loop, so that rival methods differ only in their objective."""
-    ensemble = DiverseEnsembleClassifier(random_state=seed, **settings)
-    return Trainer.prepare(ensemble, data.X, data.y, np.ones(len(data.y)), n_classes=2)
+    settings = Settings.of(DiverseEnsembleClassifier(**settings))
+    trainer = Trainer(settings, make_generator(seed), training_device(device), n_classes=2)
+    weights = np.ones(len(data.y))
+    return MemberTask.prepare(trainer, data.X, data.y, weights, fit_scaling(data.X, weights))
+
+
+def cosine_objective(
+    task: MemberTask, X_unlabeled: np.ndarray | None, **settings: object
+) -> tuple[MemberPlan, Objective]:
+    """The paper's objective, as ``fit`` builds it."""
+    request = Request.of(vars(DiverseEnsembleClassifier(independence="cosine", **settings)))
+    unlabeled = None
+    if X_unlabeled is not None:
+        unlabeled = Unlabeled.split(X_unlabeled, task.trainer.generator, np.zeros(0))
+    sample = RowSample.draw(task, unlabeled, task.statistics)
+    plan = make_plan(request, task, sample, Finding())
+    return plan, build_objective(request, plan, task, sample, unlabeled)
 
 
 def accuracies(members: Members, X_sets: list, y_sets: list) -> np.ndarray:
@@ -33,7 +56,7 @@ def accuracies(members: Members, X_sets: list, y_sets: list) -> np.ndarray:
 
 def upper_bound(data: Bunch, seed: int) -> np.ndarray:
     """Each test set's accuracy under a network that is shown only the right tile."""
-    trainer, tiles = trainer_for(data, seed), np.arange(len(data.X_test))
-    networks = trainer.new_networks(len(tiles), data.feature_cues == tiles[:, None])
-    trainer.run(networks, unconstrained, "upper bound")
-    return accuracies(trainer.store(networks), data.X_test, data.y_test).diagonal()
+    task, tiles = task_for(data, seed), np.arange(len(data.X_test))
+    networks = task.new_networks(len(tiles), data.feature_cues == tiles[:, None])
+    task.train(networks, unconstrained, "upper bound")
+    return accuracies(task.store(networks), data.X_test, data.y_test).diagonal()

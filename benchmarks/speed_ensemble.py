@@ -8,17 +8,14 @@ from itertools import repeat
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.utils import Bunch
 from skorch import NeuralNetClassifier
 from torch import Tensor, nn
 from torchensemble import VotingClassifier
 
+from benchmarks._collages import cosine_objective, task_for
 from benchmarks._report import best_times, show
 from skunderspec import DiverseEnsembleClassifier, ManifoldProjector
-from skunderspec._nn.training import train
-from skunderspec.diversity._constraints import build_objective
-from skunderspec.diversity._sample import draw_sample
-from skunderspec.diversity._start import Start
-from skunderspec.diversity._trainer import Trainer
 
 BATCH_SIZE, WIDTH, N_STEPS, N_COMPONENTS = 256, 16, 50, 24
 
@@ -35,14 +32,10 @@ class Network(nn.Sequential):
 
 def our_steps(X: np.ndarray, y: np.ndarray, n_members: int) -> Callable[[], object]:
     """Steps of the real training loop, with the objective that ``fit`` builds."""
-    settings = DiverseEnsembleClassifier(manifold=ManifoldProjector(N_COMPONENTS), random_state=0)
-    trainer = Trainer.prepare(settings, X, y, np.ones(len(y)), n_classes=2)
-    start = Start("cosine", trainer, trainer.new_networks(n_members), None)
-    objective = build_objective(start, draw_sample(trainer, None), None)
-    batches = repeat(trainer.rows.whole())
-    return partial(
-        train, start.networks, objective, batches, max_steps=N_STEPS, device=torch.device("cpu")
-    )
+    task, manifold = task_for(Bunch(X=X, y=y), seed=0), ManifoldProjector(N_COMPONENTS)
+    objective = cosine_objective(task, None, n_estimators=n_members, manifold=manifold)[1]
+    networks, batches = task.new_networks(n_members), repeat(task.rows.whole())
+    return partial(task.trainer.run, networks, objective, batches, stage="step", steps=N_STEPS)
 
 
 def autograd_steps(X: Tensor, y: Tensor, n_members: int) -> Callable[[], None]:

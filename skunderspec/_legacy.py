@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 State = dict[str, Any]
 
 # What each old name stands for: the `stored` kind of a helper, or "module:name" for something
@@ -49,10 +51,60 @@ def _keep_the_fitted_scale(state: State) -> None:
     state["estimator_"] = type(adapter)(**settings)
 
 
+def _unstack_modules(members: State) -> None:
+    """A user's modules were kept inside a torch module of ours."""
+    stack = members["networks"]
+    if stack["_skunderspec_kind"] == "module stack":
+        means, mask = stack["_buffers"]["means"], stack["_buffers"]["mask"]
+        members["networks"] = {
+            "_skunderspec_kind": "modules",
+            "modules": list(stack["_modules"]["members"]),
+            "n_outputs": stack["n_outputs"],
+            "means": means.double().numpy(),
+            "mask": None if mask is None else mask[:, 0].numpy(),
+            "offsets": None,
+        }
+
+
+def _add_the_plan(state: State) -> None:
+    if "_members" not in state:  # it was never fitted
+        return
+    members, masks = state.pop("_members"), state.pop("_masks")
+    for networks in members, masks.get("source", members):
+        _unstack_modules(networks)
+    (mean, gain, spreads), _ = state.pop("_columns"), state.pop("_gain")
+    state["_trained"] = {"_skunderspec_kind": "trained members", "members": members, "masks": masks}
+    state["_features"] = {
+        "_skunderspec_kind": "features",
+        "statistics": {
+            "_skunderspec_kind": "scaling",
+            "mean": mean,
+            "gain": gain,
+            "total_variance": float(spreads @ spreads),
+        },
+        "spreads": spreads,
+        "units": np.ones_like(spreads),
+        "group_names": state.pop("_group_names"),
+        "group_labels": state.pop("_group_labels"),
+    }
+    state["_plan"] = {
+        "_skunderspec_kind": "member plan",
+        "independence": state["independence_"],
+        "n_members": state["n_estimators_"],
+        "independence_weight": state["independence_weight_"],
+        "manifold_weight": state["manifold_weight_"],
+        "scaling": members["scaling"],
+        "groups": state["_features"]["group_labels"],
+    }
+    state.update(cues_=None, _schedule=None, _seen=np.zeros(0, dtype=np.int64))
+
+
 # By the name of a public class. Each edits a state in which every helper is a plain dict.
 _UPGRADES: dict[str, Callable[[State], None]] = {
     "CLOvENetwork": _add_no_verdict,
     "BaseCalibrator": _keep_the_fitted_scale,
+    "DiverseEnsembleClassifier": _add_the_plan,
+    "MemberClassifier": lambda state: _unstack_modules(state["_network"]),
     "EnvironmentScorer": _name_the_metric,
 }
 

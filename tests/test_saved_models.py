@@ -195,8 +195,6 @@ def names_in(thing):
 )
 def test_saving_again_names_only_public_classes_and_keeps_every_parameter(path):
     loaded = joblib.load(path)
-    if "ModuleStack" in {name for _, name in names_in(loaded)}:
-        pytest.xfail("still names a private class")
     for module, name in names_in(loaded):
         assert name in import_module(module.partition("._")[0]).__all__
     if hasattr(loaded, "get_params"):

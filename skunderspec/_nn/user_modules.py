@@ -113,11 +113,11 @@ def run_module(module: Callable[..., Any], x: Input, *, mixed_precision: bool = 
             "their own shape, and a mapping as keyword arguments. Reshape X, change the module's "
             "first layer, or choose the type with input_dtype, such as 'int64' for token ids."
         ) from error
-    scores = _scores_in(outputs)
+    scores = scores_in(outputs)
     return scores.float() if scores.dtype in _HALF_TYPES else scores
 
 
-def _scores_in(outputs: Any) -> Tensor:
+def scores_in(outputs: Any) -> Tensor:
     if isinstance(outputs, Mapping):
         scores = outputs.get("logits")
     elif hasattr(outputs, "logits"):

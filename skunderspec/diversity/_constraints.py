@@ -1,27 +1,32 @@
-"""Turning the estimator's settings into the objective that its members train under."""
+"""Turning a plan into the objective that the members train under."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
+from skunderspec._nn.training import Objective
 from skunderspec._parameters import Rule, one_of
+from skunderspec.diversity._cues import CueReader, RowSample
+from skunderspec.diversity._fused import FusedCosineObjective
 from skunderspec.diversity._objective import (
     DiversityObjective,
     ManifoldConstraint,
     PredictionIndependence,
 )
-from skunderspec.diversity._penalties import LinearMap, cosine_penalty, support_penalty
-from skunderspec.diversity._sample import Sample
-from skunderspec.diversity._start import Start
-from skunderspec.diversity._trainer import Trainer
+from skunderspec.diversity._plan import MemberPlan, Request
+from skunderspec.diversity._task import MemberTask
+from skunderspec.diversity._unlabeled import Unlabeled
 from skunderspec.diversity._unmixing import Unmixing
+from skunderspec.losses import GradientCosineLoss, GradientSupportLoss, PredictionIndependenceLoss
+from skunderspec.losses._member_penalties import LinearMap
 from skunderspec.manifold import ManifoldProjector
 from skunderspec.manifold._tangent import tangent_projection
 
@@ -33,72 +38,88 @@ MANIFOLD = one_of("pca", "vae", None) | Rule(
 )
 
 
-def build_objective(start: Start, sample: Sample, X_unlabeled: Any) -> DiversityObjective:
-    trainer, grouping = start.trainer, start.grouping
-    rows, (weight, manifold_weight) = trainer.rows, _weights(start)
+def build_objective(
+    request: Request,
+    plan: MemberPlan,
+    task: MemberTask,
+    sample: RowSample | None,
+    unlabeled: Unlabeled | None,
+) -> Objective:
+    device = task.rows.device
     features: slice | np.ndarray = slice(None)
-    if grouping is not None and grouping.labels.min() < 0:
-        features = np.flatnonzero(grouping.labels >= 0)
+    if plan.groups is not None and plan.groups.min() < 0:
+        features = np.flatnonzero(plan.groups >= 0)
 
-    independence: Any = cosine_penalty
-    if start.independence == "prediction":
-        totals = np.bincount(rows.columns["y"], rows.columns["weight"])
-        prior = _place(totals / totals.sum(), trainer)
-        independence = PredictionIndependence(trainer.batches_of(X_unlabeled), prior)
-    elif start.independence == "support" and grouping is not None:
-        groups = torch.tensor(grouping.labels[features], dtype=torch.int64, device=rows.device)
-        independence = partial(support_penalty, groups=groups, n_groups=grouping.n_groups)
+    independence: Any = GradientCosineLoss()
+    if plan.independence == "prediction" and unlabeled is not None:
+        independence = _on_unlabeled(task, unlabeled, plan.reader)
+    elif plan.independence == "support" and plan.groups is not None:
+        independence = GradientSupportLoss(plan.groups[features]).to(device)
+    if sample is None:
+        return DiversityObjective(independence, plan.independence_weight)
 
-    varies = trainer.statistics.gain > 0
+    if isinstance(plan.scaling, Unmixing):
+        sample = sample.unmixed(plan.scaling)
+    varies = sample.scaling.gain > 0
+    manifold = _manifold_constraint(request, plan, task, sample, features)
+    is_plain = plan.independence == "cosine" and isinstance(features, slice) and task.n_classes == 2
+    is_default = task.settings.module is None and len(task.settings.hidden_layer_sizes) == 1
+    if is_plain and is_default and manifold and manifold.weight and manifold.axes is not None:
+        return FusedCosineObjective(plan.independence_weight, manifold.weight, manifold.axes)
     return DiversityObjective(
         independence,
-        weight,
-        _manifold_constraint(start, sample, features, manifold_weight),
-        None if isinstance(features, slice) else torch.tensor(features, device=rows.device),
-        None if varies.all() or isinstance(rows.scaling, Unmixing) else _place(varies, trainer),
+        plan.independence_weight,
+        manifold,
+        None if isinstance(features, slice) else torch.tensor(features, device=device),
+        None if varies.all() else task.place(varies),
     )
 
 
-def _weights(start: Start) -> tuple[float, float]:
-    """The weights of independence and of the manifold, with "auto" worked out."""
-    settings = start.trainer.settings
-    # Hidden layers find many ways around the cosine, so they need both penalties to be strong.
-    cosine = (10.0, 0.01) if start.trainer.is_linear else (100.0, 1.0)
-    auto = {"support": (100.0, 0.01), "prediction": (1.0, 0.01), "cosine": cosine}
-    independence, manifold = auto[start.independence]
-    return (
-        independence if isinstance(w := settings.independence_weight, str) else w,
-        manifold if isinstance(w := settings.manifold_weight, str) else w,
-    )
+def _on_unlabeled(
+    task: MemberTask, unlabeled: Unlabeled, reader: CueReader | None
+) -> PredictionIndependence:
+    rows = task.rows
+    totals = np.bincount(rows.columns["y"], rows.columns["weight"], task.n_classes) + 1e-9
+    batches = task.batches(replace(rows, X=unlabeled.X, index=unlabeled.fitted, columns={}))
+    penalty = PredictionIndependenceLoss(totals).to(rows.device)
+    return PredictionIndependence(batches, penalty, reader and _placed_reader(reader, task))
+
+
+def _placed_reader(reader: CueReader, task: MemberTask) -> Callable[[Tensor], Tensor]:
+    """`CueReader.probabilities` for the networks' inputs, which a module gets unscaled."""
+    projection, mean = reader.projection, np.zeros(1)
+    if task.rows.scaling is None and task.statistics is not None:
+        projection, mean = projection * task.statistics.gain[:, None], task.statistics.mean
+    arrays = mean, projection, reader.coef, reader.intercept, reader.cells.swapaxes(0, 1)
+    centre, first, second, intercept, cells = map(task.place, arrays)
+    return lambda x: torch.addmm(intercept, (x - centre) @ first, second).softmax(dim=1) @ cells
 
 
 def _manifold_constraint(
-    start: Start, sample: Sample, features: slice | np.ndarray, weight: float
+    request: Request,
+    plan: MemberPlan,
+    task: MemberTask,
+    sample: RowSample,
+    features: slice | np.ndarray,
 ) -> ManifoldConstraint | None:
-    trainer = start.trainer
-    settings, rows = trainer.settings, trainer.rows
-    is_hard = settings.manifold_constraint == "hard"
-    # Independent components already span nothing but the data's principal subspace.
-    if (
-        settings.manifold is None
-        or isinstance(rows.scaling, Unmixing)
-        or (weight == 0 and not is_hard)
-    ):
+    is_hard = request.manifold_constraint == "hard"
+    if request.manifold is None or not (plan.manifold_weight or is_hard):
         return None
 
     # Inputs u = (x - mean) * gain: those of the networks, then those of the projector.
-    mean, gain = trainer.statistics.mean[features], trainer.statistics.gain[features]
+    rows, mean, gain = task.rows, sample.scaling.mean[features], sample.scaling.gain[features]
     unscaled = np.zeros_like(mean), np.ones_like(gain)
     network_mean, network_gain = unscaled if rows.scaling is None else (mean, gain)
-    if isinstance(settings.manifold, FrozenEstimator):
-        projector = _check_width(settings.manifold.estimator, len(mean))
+    if isinstance(request.manifold, FrozenEstimator):
+        projector = _check_width(request.manifold.estimator, len(mean))
         projector_mean, projector_gain = unscaled
     else:
-        projector = _new_projector(start, sample, len(mean)).fit(sample.pooled()[:, features])
-        projector_mean, projector_gain = unscaled[0] if sparse.issparse(sample.X) else mean, gain
+        projector = _new_projector(request.manifold, plan, task, sample, len(mean))
+        projector.fit(sample.pooled()[:, features])
+        projector_mean, projector_gain = mean - _ratio(sample.origin[features], gain), gain
 
-    stretch = _place(_ratio(projector_gain, network_gain), trainer)
-    shift = _place((network_mean - projector_mean) * projector_gain, trainer)
+    stretch = task.place(_ratio(projector_gain, network_gain))
+    shift = task.place((network_mean - projector_mean) * projector_gain)
     project = tangent_projection(projector, rows.device, rows.dtype)
     is_flat = projector.method == "pca"
 
@@ -110,24 +131,32 @@ def _manifold_constraint(
 
     # Gradients count per typical spread of an input, so that one weight suits any units.
     spread = np.sqrt(np.mean(_ratio(projector_gain, gain) ** 2))
-    units = _place(spread * _ratio(network_gain, projector_gain), trainer)
-    return ManifoldConstraint(projection_at, units, is_flat, None if is_hard else weight)
+    units = spread * _ratio(network_gain, projector_gain)
+    axes = (
+        task.place(projector.components_)
+        if is_flat and np.allclose(units, 1) and gain.all()
+        else None
+    )
+    weight = None if is_hard else plan.manifold_weight
+    return ManifoldConstraint(projection_at, task.place(units), is_flat, weight, axes)
 
 
-def _new_projector(start: Start, sample: Sample, n_features: int) -> ManifoldProjector:
-    settings, seed = start.trainer.settings, sample.seed
-    if isinstance(settings.manifold, str):
+def _new_projector(
+    manifold: Any, plan: MemberPlan, task: MemberTask, sample: RowSample, n_features: int
+) -> ManifoldProjector:
+    if isinstance(manifold, str):
         # With fewer dimensions than logits, the members could not be orthogonal on the manifold.
-        n_logits = len(start.networks) * (start.trainer.n_classes - 1)
+        n_logits = plan.n_members * (task.n_classes - 1)
         return ManifoldProjector(
             min(max(sample.dimension, n_logits), n_features, len(sample.index) - 1),
-            method=settings.manifold,
-            device=settings.device,
-            random_state=seed,
-            verbose=settings.verbose,
+            method=manifold,
+            device=task.rows.device,
+            random_state=sample.seed,
+            verbose=task.settings.verbose,
         )
-    projector = clone(settings.manifold)
-    return projector.set_params(random_state=seed) if projector.random_state is None else projector
+    projector = clone(manifold)
+    is_seeded = projector.random_state is not None
+    return projector if is_seeded else projector.set_params(random_state=sample.seed)
 
 
 def _check_width(projector: ManifoldProjector, n_features: int) -> ManifoldProjector:
@@ -143,7 +172,3 @@ def _check_width(projector: ManifoldProjector, n_features: int) -> ManifoldProje
 def _ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     """Zero for a constant column, whose gain is zero."""
     return np.divide(numerator, denominator, out=np.zeros_like(numerator), where=denominator > 0)
-
-
-def _place(values: np.ndarray, trainer: Trainer) -> Tensor:
-    return torch.tensor(values, dtype=trainer.rows.dtype, device=trainer.rows.device)

@@ -1,16 +1,18 @@
 """The report of how many ways the data can be explained."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
-from scipy.optimize import Bounds, LinearConstraint, milp
 
+from skunderspec._parameters import check_parameter, integer
 from skunderspec._saving import Saved
+from skunderspec.diversity._features import Features
+from skunderspec.diversity._rivals import Comparison
 
-_N_NAMED, _N_PRINTED = 3, 12
+_N_NAMED, _N_PRINTED, _N_EXAMPLES = 3, 12, 12
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -31,15 +33,25 @@ class Diagnosis(Saved):
     disagreement_in_domain : ndarray of shape (n_members, n_members)
         The share of validation rows on which two members predict different labels.
     disagreement_unlabeled : ndarray of shape (n_members, n_members)
-        The same on the unlabeled rows.
+        The same on the unlabeled rows that the members were not fitted on.
     gradient_overlap : ndarray of shape (n_members, n_members)
         The mean squared cosine between two members' input gradients on the validation rows,
         with the features on a common scale.
     importances : ndarray of shape (n_members, n_names)
-        The share of each member's gradient that falls on each feature, or on each group of
-        ``feature_groups``.
+        The share of each member's ``attributions`` that falls on each feature, or on each group
+        of ``feature_groups``. Token ids, mappings and Datasets have none.
     feature_names : list of str
         The names of those features or groups.
+    beats_chance : ndarray of shape (n_members,)
+        Whether a member's mean recall over the classes is clearly above that of a guess.
+    majority_rate : float
+        The share of the most frequent class among the validation rows.
+    judged : ndarray of shape (n_unlabeled,)
+        Whether each unlabeled row was counted, as one that the members were not fitted on.
+    classes : list
+        The labels.
+    examples : ndarray of shape (n_members, n_classes, n_rows)
+        The positions that :meth:`top_rows` gives, up to 12 for each member and class.
 
     Examples
     --------
@@ -60,6 +72,12 @@ class Diagnosis(Saved):
     gradient_overlap: np.ndarray
     importances: np.ndarray
     feature_names: list[str]
+    # Reports that were saved before these existed do without them.
+    beats_chance: np.ndarray | None = None
+    majority_rate: float = np.nan
+    judged: np.ndarray | None = None
+    classes: Sequence[Any] = ()
+    examples: np.ndarray | None = None
 
     @property
     def degree(self) -> int:
@@ -68,10 +86,11 @@ class Diagnosis(Saved):
 
     @property
     def table(self) -> pd.DataFrame:
-        """One row per member, with its mean disagreement with the other members."""
+        """One row per member: its gap to the best score, and its mean disagreement with others."""
         n_others = max(1, len(self.scores) - 1)
         columns = {
             "score": self.scores,
+            "gap": max(self.baseline_score, self.scores.max()) - self.scores,
             "rival": np.isin(range(len(self.scores)), self.rivals) & (self.degree > 1),
             "disagrees in domain": self.disagreement_in_domain.sum(axis=1) / n_others,
             "on unlabeled": self.disagreement_unlabeled.sum(axis=1) / n_others,
@@ -86,44 +105,119 @@ class Diagnosis(Saved):
             for shares in self.importances
         ]
 
+    def top_rows(self, n_rows: int = 5) -> np.ndarray:
+        """The unlabeled rows that best show each member's cue, for features without names.
+
+        They are those on which the member is surest of a class while the others are against it.
+        :class:`~skunderspec.plotting.MemberExampleDisplay` draws them.
+
+        Parameters
+        ----------
+        n_rows : int, default=5
+            The most rows for each member and class, up to 12.
+
+        Returns
+        -------
+        positions : ndarray of shape (n_members, n_classes, n_rows)
+            Positions in ``X_unlabeled``, the clearest first.
+        """
+        check_parameter("n_rows", n_rows, integer(1, _N_EXAMPLES))
+        if self.examples is None:
+            return np.empty((len(self.scores), 0, 0), dtype=np.intp)
+        return self.examples[..., :n_rows].copy()
+
     def __repr__(self) -> str:
-        verdict = "no two members both fit the validation rows and disagree out of domain"
-        if self.degree > 1:
-            verdict = f"{self.degree} members fit the validation rows but disagree out of domain"
-        elif not self.rivals:
-            verdict = (
-                "no member is as accurate as the baseline, so the count says little. If the "
-                "members hold only parts of cues, pass X_unlabeled to fit, or feature_groups"
-            )
         table = self.table.sort_values(["rival", "score"], ascending=False)[:_N_PRINTED]
-        overlaps = self.gradient_overlap[np.triu_indices(len(self.scores), k=1)]
+        facts = f"Baseline score {self.baseline_score:.3f}."
+        if not np.isnan(self.majority_rate):
+            facts += f" Majority rate {self.majority_rate:.3f}."
+        if self.feature_names:
+            overlaps = self.gradient_overlap[np.triu_indices(len(self.scores), k=1)]
+            facts += f" Largest gradient overlap {overlaps.max(initial=0):.3f}."
         lines = [
-            f"Degree of underspecification {self.degree}: {verdict}.",
+            f"Degree of underspecification {self.degree}: {self._verdict()}.",
             table.sort_index().reset_index().to_string(index=False, float_format="{:.3f}".format),
-            f"Baseline score {self.baseline_score:.3f}. "
-            f"Largest gradient overlap {overlaps.max(initial=0):.3f}.",
+            facts,
         ]
         if len(table) < len(self.scores):
             lines.append(f"See .table for all {len(self.scores)} members.")
+        if self.degree > 1 and self.examples is not None:
+            lines.append("See .top_rows() for the rows that show each member's cue.")
         return "\n".join(lines)
 
-
-def largest_rival_set(fits: np.ndarray, distinct: np.ndarray) -> tuple[int, ...]:
-    """The most members among those that fit, of which every pair is distinct: a maximum clique."""
-    members = np.flatnonzero(fits)
-    alike = [
-        pair for pair in combinations(range(len(members)), 2) if not distinct[*members[[*pair]]]
-    ]
-    if alike:
-        pairs = np.repeat(np.arange(len(alike)), 2)
-        one_of_each = sparse.csr_array(
-            (np.ones(len(pairs)), (pairs, np.ravel(alike))), shape=(len(alike), len(members))
+    def _verdict(self) -> str:
+        if self.beats_chance is not None and not self.beats_chance.any():
+            return "no member beats chance on the validation rows, so the count says nothing"
+        if self.degree > 1:
+            return f"{self.degree} members fit the validation rows but disagree out of domain"
+        if self.rivals:
+            return "no two members both fit the validation rows and disagree out of domain"
+        return (
+            "no member is as accurate as the baseline, so the count says little. If the "
+            "members hold only parts of cues, pass X_unlabeled to fit, or feature_groups"
         )
-        chosen = milp(
-            -np.ones(len(members)),
-            integrality=1,
-            bounds=Bounds(0, 1),
-            constraints=LinearConstraint(one_of_each, ub=1),
-        ).x
-        members = members[chosen > 0.5]
-    return tuple(members.tolist())
+
+
+def assess(
+    inside: np.ndarray,
+    baseline: np.ndarray,
+    y: np.ndarray,
+    outside: np.ndarray,
+    *,
+    is_unseen: np.ndarray,
+    tolerance: float | str,
+    min_disagreement: float,
+    reliance: tuple[np.ndarray, np.ndarray] | None,
+    feature_names: list[str],
+    classes: list[Any],
+) -> Diagnosis:
+    """From the members' probabilities ``inside`` and ``outside`` the training domain."""
+    n_members, baseline_score = len(inside), float(np.mean(baseline.argmax(axis=1) == y))
+    judged = outside.argmax(axis=2)[:, is_unseen]
+    comparison = Comparison(inside.argmax(axis=2), y, judged, len(classes))
+    scores, fits = comparison.scores, comparison.beats_chance
+    if not isinstance(tolerance, str):
+        fits = scores >= max(baseline_score, scores.max()) - tolerance
+    rivals = comparison.rivals(fits, min_disagreement)
+    importances, overlap = reliance or (np.zeros((n_members, 0)), np.full((n_members,) * 2, np.nan))
+    return Diagnosis(
+        rivals,
+        scores,
+        baseline_score,
+        *comparison.disagreements,
+        overlap,
+        importances,
+        feature_names,
+        comparison.beats_chance,
+        majority_rate=float(np.bincount(y).max() / len(y)),
+        judged=is_unseen,
+        classes=classes,
+        examples=_clearest_rows(outside, rivals),
+    )
+
+
+def input_names(
+    given: Sequence[str] | None, features: Features | None, columns: Any, row_shape: Any
+) -> list[str]:
+    if features is None:
+        names = []
+    elif features.group_names is not None:
+        names = [f"group {name}" for name in features.group_names]
+    elif columns is not None:
+        names = columns.tolist()
+    else:
+        names = [f"x{'_'.join(map(str, place))}" for place in np.ndindex(row_shape)]
+    if given is not None and np.shape(given) != (len(names),):
+        raise ValueError(
+            f"feature_names has shape {np.shape(given)}. Pass a list of {len(names)} names."
+        )
+    return names if given is None else [str(name) for name in given]
+
+
+def _clearest_rows(probabilities: np.ndarray, rivals: tuple[int, ...]) -> np.ndarray:
+    rows, compared = [], rivals if len(rivals) > 1 else range(len(probabilities))
+    for member, own in enumerate(probabilities):
+        others = probabilities[[other for other in compared if other != member]]
+        lead = own - others.sum(axis=0) / max(1, len(others))
+        rows.append(np.argsort(-lead.T, axis=1, kind="stable")[:, :_N_EXAMPLES])
+    return np.stack(rows)

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from skunderspec._nn.inputs import Matrix, check_inputs
-from skunderspec._nn.settings import NETWORK_RULES
+from skunderspec._nn.estimator import ModuleEstimator, check_fitted_inputs, unpack_validation_data
+from skunderspec._nn.inputs import Matrix
+from skunderspec._nn.module_inputs import ModuleInputs
+from skunderspec._nn.runtime import training_device
+from skunderspec._nn.settings import NETWORK_RULES, Settings
+from skunderspec._nn.training import Trainer
 from skunderspec._parameters import (
     AUTO,
     BOOLEAN,
@@ -24,39 +29,32 @@ from skunderspec._parameters import (
     number,
     one_of,
 )
-from skunderspec._saving import Saved
 from skunderspec._validation import check_labels, check_sample_weight, encode_labels, find_classes
-from skunderspec.diversity._attribution import (
-    attributions,
-    importances_and_overlap,
-    scaled_gradients,
-)
 from skunderspec.diversity._combination import fit_combination
 from skunderspec.diversity._constraints import MANIFOLD, build_objective
-from skunderspec.diversity._diagnosis import Diagnosis, largest_rival_set
-from skunderspec.diversity._groups import Grouping
-from skunderspec.diversity._masks import find_masks
+from skunderspec.diversity._cues import MAX_MEMBERS, Cues, RowSample, find_cues
+from skunderspec.diversity._diagnosis import Diagnosis, assess, input_names
+from skunderspec.diversity._features import Features
+from skunderspec.diversity._fitting import Trained, fit_baseline, fit_members
 from skunderspec.diversity._member_classifier import MemberClassifier
-from skunderspec.diversity._members import to_probabilities
-from skunderspec.diversity._objective import unconstrained
-from skunderspec.diversity._sample import Sample, draw_sample
-from skunderspec.diversity._selection import Validation, merge_best, most_telling_rows, ranked
+from skunderspec.diversity._members import Members, to_probabilities
+from skunderspec.diversity._plan import MemberPlan, Request, make_plan
+from skunderspec.diversity._selection import SCORING, Judge, merge_best, most_telling_rows, ranked
 from skunderspec.diversity._side_inputs import (
     FEATURE_GROUPS,
-    check_feature_groups,
     check_other_rows,
-    describe_columns,
     unwrap,
     warn_of_scale,
 )
-from skunderspec.diversity._start import MAX_MEMBERS, best_of_trials, choose_start
-from skunderspec.diversity._trainer import Trainer
-from skunderspec.metrics import disagreement
+from skunderspec.diversity._stacks import NO_GRADIENTS
+from skunderspec.diversity._task import MemberTask, Schedule
+from skunderspec.diversity._unlabeled import Unlabeled, unseen_rows
+from skunderspec.diversity._warnings import warn_if_out_of_domain, warn_if_untrained
 
-_MAX_COMBINATION_ROWS = 10_000
+_MAX_COMBINATION_ROWS, _MAX_COSTLY_ROWS = 10_000, 1_000
 
 
-class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
+class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     """Networks that explain the same labels in different ways.
 
     The members train together, under penalties that make them rely on different cues. Use
@@ -70,20 +68,20 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
     n_estimators : int or "auto", default="auto"
         The number of members, at most 256. "auto" takes one for each cue that it finds. If it
         finds fewer than two, it takes the data's intrinsic dimension for each class after the
-        first, kept between 2 and 12.
+        first, kept between 2 and 12, or 2 under "prediction".
     hidden_layer_sizes : tuple of int, default=(16,)
         The widths of each member's leaky-ReLU layers. ``()`` gives linear members. Built-in
         members scale the columns of X themselves.
     module : torch.nn.Module or callable, default=None
         Your own architecture for the members, or a class or function that builds it. It gets
         batches of X unscaled and in their own shape, and returns one logit per class, or a single
-        one for two classes. It is copied, never trained in place.
+        one for two classes. It is copied, never trained in place. Give a class its arguments with
+        ``set_params(module__width=32)``.
     independence : {"auto", "support", "cosine", "prediction"}, default="auto"
         What keeps members apart. "support": they rely on unrelated groups of inputs. "cosine":
         their input gradients are orthogonal, as in the paper. "prediction": their predictions on
-        ``X_unlabeled`` are independent. "auto" takes "support" if at least two groups predict
-        the label, else "prediction" if the unlabeled rows show cues in new combinations, else
-        "cosine".
+        ``X_unlabeled`` are independent. "auto" takes the kind whose cues held-out rows bear
+        out best, or "cosine" if it finds none. Token ids, mappings and Datasets need "prediction".
     independence_weight : float or "auto", default="auto"
         The weight of that penalty. "auto" is 1 for "prediction", 10 for "cosine" between linear
         members, and 100 otherwise.
@@ -93,7 +91,8 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
     manifold_weight : float or "auto", default="auto"
         The weight of the soft constraint, with gradients measured per typical spread of a
         feature, so that the units of X do not matter. "auto" is 1 for "cosine" between
-        members that are not linear, and 0.01 otherwise.
+        members that are not linear, 0 for "prediction" and on independent components, and 0.01
+        otherwise.
     manifold_constraint : {"soft", "hard"}, default="soft"
         "soft" penalises gradients that leave the manifold. "hard", meant for linear members,
         projects the gradients and asks that the projections be independent.
@@ -109,14 +108,16 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         divide whole groups among themselves, and attributions are summed per group. A feature
         marked -1, such as a question vector, is under no constraint and all members see it.
     alpha : float, default=0.001
-        The strength of the L2 penalty on the weights.
+        Each member's mean loss gets ``alpha / 2`` times the sum of its squared weights and
+        biases. Set it to 0 to fine-tune a pretrained ``module``.
     batch_size : int or "auto", default="auto"
-        Rows per step. "auto" is 256.
+        Rows per step. "auto" is 256, or as few as 32 for a large ``module``.
     learning_rate_init : float or "auto", default="auto"
         Adam's rate, which falls to zero over the second half of each stage. "auto" is 0.02 for
-        linear members and 0.005 for others.
+        linear members and 0.005 for others, or less for a module with many weights.
     max_iter : int or "auto", default="auto"
         Optimiser steps per stage. "auto" makes 30 passes over the rows, in 300 to 2,000 steps.
+        A large module gets one pass, in at least 100 steps.
     early_stopping : bool, default=False
         Hold out some training rows, and end a stage when its loss on them stops falling.
     validation_fraction : float, default=0.1
@@ -125,6 +126,20 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         How many checks, 25 steps apart, may pass without a gain.
     tol : float, default=1e-4
         The smallest gain that counts.
+    optimizer : torch optimiser class or None, default=None
+        Replaces Adam. Give its arguments with ``set_params(optimizer__momentum=0.9)``.
+    callbacks : list of skorch callbacks or None, default=None
+        They see each stage of the baseline and the members, but not the screening of cues or the
+        merges of :meth:`distill`. An epoch is 25 steps, and a score is that of the members' mean
+        logits. See :doc:`/torch`.
+    warm_start : bool, default=False
+        Continue the baseline and the members' last stage, with the last fit's cues and its values
+        of "auto", and a fresh optimiser.
+    input_dtype : str or torch.dtype, default="auto"
+        The type in which a ``module`` gets X, such as "int64". "auto" casts integers to floats,
+        except in a mapping or a Dataset, and for a module that starts with an embedding.
+    mixed_precision : bool, default=False
+        Train a ``module`` under bfloat16 autocast. The penalties stay in single precision.
     device : str or torch.device, default="cpu"
         "cpu", "cuda", or "auto" for a GPU if there is one.
     random_state : int or RandomState, default=None
@@ -134,6 +149,8 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
 
     Attributes
     ----------
+    cues_ : Cues
+        What the search for cues found, and on what evidence. None in a file of release 0.1.0.
     n_estimators_ : int
         The number of members.
     independence_ : str
@@ -163,14 +180,16 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
     >>> ensemble = DiverseEnsembleClassifier(random_state=0).fit(data.X, data.y)
     >>> ensemble.n_estimators_, ensemble.independence_
     (3, 'support')
-    >>> ensemble.baseline_.score(data.X_test[0], data.y_test[0]) < 0.85
-    True
     >>> model = ensemble.select(data.X_target[0], data.y_target[0])
-    >>> model.score(data.X_test[0], data.y_test[0]) > 0.98
-    True
+    >>> for fitted in ensemble.baseline_, model:
+    ...     print(f"{fitted.score(data.X_test[0], data.y_test[0]):.1f}")
+    0.7
+    1.0
     """
 
-    __metadata_request__fit: ClassVar = {"X_unlabeled": True, "X_val": True, "y_val": True}
+    __metadata_request__fit: ClassVar = dict.fromkeys(
+        ("X_unlabeled", "X_val", "y_val", "validation_data"), True
+    )
     _rules: ClassVar[dict[str, Rule]] = {
         **NETWORK_RULES,
         "n_estimators": AUTO | integer(1, MAX_MEMBERS),
@@ -185,6 +204,13 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         "learning_rate_init": AUTO | number(0, strict=True),
         "max_iter": AUTO | integer(1),
     }
+    cues_: Cues | None
+    baseline_: MemberClassifier
+    _features: Features | None  # None for token ids, mappings and Datasets
+    _plan: MemberPlan
+    _schedule: Schedule | None
+    _trained: Trained
+    _seen: np.ndarray  # fingerprints of the unlabeled rows that the members were fitted on
 
     def __init__(
         self,
@@ -208,6 +234,11 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         validation_fraction: float = 0.1,
         n_iter_no_change: int = 10,
         tol: float = 1e-4,
+        optimizer: Callable[..., torch.optim.Optimizer] | None = None,
+        callbacks: Sequence[Any] | None = None,
+        warm_start: bool = False,
+        input_dtype: str | torch.dtype = "auto",
+        mixed_precision: bool = False,
         device: str | torch.device = "cpu",
         random_state: int | np.random.RandomState | None = None,
         verbose: bool = False,
@@ -231,6 +262,11 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         self.validation_fraction = validation_fraction
         self.n_iter_no_change = n_iter_no_change
         self.tol = tol
+        self.optimizer = optimizer
+        self.callbacks = callbacks
+        self.warm_start = warm_start
+        self.input_dtype = input_dtype
+        self.mixed_precision = mixed_precision
         self.device = device
         self.random_state = random_state
         self.verbose = verbose
@@ -245,8 +281,9 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         X_unlabeled: Any = None,
         X_val: Any = None,
         y_val: Any = None,
+        validation_data: tuple[Any, ...] | None = None,
     ) -> Self:
-        """Train the baseline and the members.
+        """Find the cues, and train the baseline and the members.
 
         In a search, pass ``X_unlabeled``, ``X_val`` and ``y_val`` as tuples of one, such as
         ``(rows,)``, so that they are never sliced with the folds.
@@ -254,97 +291,131 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         Parameters
         ----------
         X : array-like or sparse matrix of shape (n_samples, n_features)
-            The training rows. With a ``module`` they may have any shape.
+            The training rows. With a ``module`` they may have any shape, and X may be a mapping of
+            arrays or a torch Dataset.
         y : array-like of shape (n_samples,)
             Their labels.
         sample_weight : array-like of shape (n_samples,), default=None
             The weight of each row in the loss. A row of weight 0 is left out.
         X_unlabeled : array-like or sparse matrix, default=None
-            Rows without labels, as varied as those expected in use.
+            Rows without labels, as varied as those expected in use. Under "prediction", a fifth
+            of them, up to 1,000, is kept out of training, for evidence.
         X_val, y_val : array-like, default=None
             Labelled rows from the target domain. If given, the fit ends with :meth:`distill`,
             and :meth:`predict` uses the result.
+        validation_data : tuple, default=None
+            ``(X, y)``, rows of the training domain for early stopping and callbacks.
 
         Returns
         -------
         self : DiverseEnsembleClassifier
             The fitted ensemble.
         """
-        X = check_inputs(self, X, reset=True, any_shape=self.module is not None, min_rows=2)
-        trainer = self._prepare(X, y, sample_weight)
-        X_unlabeled, validation = self._check_side_inputs(X_unlabeled, X_val, y_val)
-
-        with trainer.seeded():
-            sample = draw_sample(trainer, X_unlabeled)
-            self._fit_baseline(trainer)
-            self._fit_members(trainer, sample, X_unlabeled)
-            self._fit_combination(trainer, sample)
-            if validation is not None:
-                self.best_estimator_ = self._choose(validation, trainer)
-        self.history_ = trainer.history
-        self.n_iter_ = trainer.steps_taken
-        return self
-
-    def _prepare(self, X: Matrix, y: ArrayLike, sample_weight: ArrayLike | None) -> Trainer:
+        is_warm, request = self._is_warm, Request.of(vars(self))
+        X = self._check_training_inputs(X)
         labels = check_labels(y, X.shape[0])
         weights = check_sample_weight(sample_weight, X.shape[0])
-        self.classes_, codes = find_classes(labels, weights)
-        self._group_names = self._group_labels = None
-        if self.feature_groups is not None:
-            self._group_names, self._group_labels = check_feature_groups(
-                self.feature_groups, X.shape[1:]
-            )
-        trainer = Trainer.prepare(self, X, codes, weights, len(self.classes_))
-        self._gain = trainer.statistics.gain
-        self._columns = describe_columns(X, trainer.statistics)
-        return trainer
-
-    def _check_side_inputs(
-        self, X_unlabeled: Any, X_val: Any, y_val: Any
-    ) -> tuple[Matrix | None, Validation | None]:
+        if isinstance(X, ModuleInputs):
+            request.refuse_gradients(self.feature_groups)
+        if not is_warm:
+            self._reset(X, labels, weights)
+        codes, used = np.zeros(len(labels), dtype=np.intp), np.flatnonzero(weights)
+        codes[used] = encode_labels(labels[used], self.classes_, len(used))
+        X_unlabeled = self._check_unlabeled(X_unlabeled, is_warm)
         if (X_val is None) != (y_val is None):
             raise ValueError("Only one of X_val and y_val was given. Pass both, or neither.")
+        judge = None if X_val is None else self._judge(X_val, y_val)
+
+        trainer = self._trainer()
+        with trainer.isolated():
+            task = self._task(trainer, X, codes, weights, validation_data)
+            self._run_stages(request, task, X_unlabeled, is_warm)
+            self._combine(task)
+            vars(self).pop("best_estimator_", None)
+            if judge is not None:
+                self.best_estimator_ = self._choose(judge, task)
+        self._record(trainer)
+        return self
+
+    def _reset(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> None:
+        self.classes_ = find_classes(labels, weights)[0]
+        is_opaque = isinstance(X, ModuleInputs)
+        self._features = None if is_opaque else Features.of(X, weights, self.feature_groups)
+        self._schedule, self._seen = None, np.zeros(0, dtype=np.int64)
+
+    def _check_unlabeled(self, X_unlabeled: Any, is_warm: bool) -> Matrix | None:
         if X_unlabeled is not None:
-            X_unlabeled = self._check_other(X_unlabeled, "X_unlabeled")
-        elif self.independence == "prediction":
+            return self._check_other(X_unlabeled, "X_unlabeled")
+        independence = self.independence_ if is_warm else self.independence
+        if independence == "prediction" or self._features is None:
             raise ValueError(
-                "independence='prediction' compares the members on unlabeled rows. Pass "
-                "X_unlabeled to fit, or use independence='auto'."
+                "independence='prediction' compares the members on unlabeled rows, and is the only "
+                "kind for token ids, mappings and Datasets. Pass X_unlabeled to fit, or use "
+                "independence='auto' on an array of floats."
             )
-        return X_unlabeled, None if X_val is None else self._validation(X_val, y_val)
+        return None
 
-    def _fit_baseline(self, trainer: Trainer) -> None:
-        network = trainer.new_networks(1)
-        trainer.run(network, unconstrained, "baseline")
-        self.baseline_ = MemberClassifier._from(self, trainer.store(network), ())
+    def _trainer(self) -> Trainer:
+        device = training_device(self.device)
+        return Trainer(Settings.of(self), self._make_generator(), device, len(self.classes_))
 
-    def _fit_members(self, trainer: Trainer, sample: Sample, X_unlabeled: Matrix | None) -> None:
-        """Algorithm 1 of the paper."""
-        given = None if self._group_labels is None else Grouping(self._group_labels)
-        start = choose_start(trainer, sample, given)
-        objective = build_objective(start, sample, X_unlabeled)
-        start = best_of_trials(start, objective)
-        trainer, networks = start.trainer, start.networks
-        trainer.run(networks, objective, "diversity", start.remaining_share)
-        self._masks = find_masks(start)
-        if self.fine_tune and start.independence != "prediction":
-            alone = [[member] for member in range(len(networks))]
-            self._masks.train(trainer, networks, alone, "fine-tuning")
-
-        self._members, self.n_estimators_ = trainer.store(networks), len(networks)
-        self.independence_ = start.independence
-        self.independence_weight_ = objective.independence_weight
-        self.manifold_weight_ = (objective.manifold and objective.manifold.weight) or 0.0
-
-    def _fit_combination(self, trainer: Trainer, sample: Sample) -> None:
-        rows = sample.index[:: -(-len(sample.index) // _MAX_COMBINATION_ROWS)]
-        X, columns = trainer.rows.X[rows], trainer.rows.columns
-        self._combination = fit_combination(
-            self._members.logits(X, self.device),
-            self.baseline_._network.logits(X, self.device)[0],
-            columns["y"][rows],
-            columns["weight"][rows],
+    def _task(
+        self, trainer: Trainer, X: Matrix, y: np.ndarray, weights: np.ndarray, own_rows: Any = None
+    ) -> MemberTask:
+        validation = None
+        if own_rows is not None:
+            validation = self._labelled(*unpack_validation_data(own_rows)[:2], "validation_data")
+        statistics = self._features and self._features.statistics
+        return MemberTask.prepare(
+            trainer, X, y, weights, statistics, validation=validation, earlier=self._schedule
         )
+
+    def _run_stages(
+        self, request: Request, task: MemberTask, X_unlabeled: Matrix | None, is_warm: bool
+    ) -> None:
+        generator, features = task.trainer.generator, self._features
+        unlabeled = (
+            None if X_unlabeled is None else Unlabeled.split(X_unlabeled, generator, self._seen)
+        )
+        sample = features and RowSample.draw(task, unlabeled, features.statistics)
+        baseline = fit_baseline(task, self.baseline_._network if is_warm else None)
+        if is_warm:
+            plan = self._plan.continued(request)
+        else:
+            groups = None if features is None else features.group_labels
+            found, self.cues_ = find_cues(
+                task, sample, unlabeled, request.independence, groups, request.keeps_columns
+            )
+            plan = make_plan(request, task, sample, found)
+        task = task.with_scaling(plan.scaling)
+        objective = build_objective(request, plan, task, sample, unlabeled)
+        self._trained = fit_members(
+            request, plan, task, objective, self._trained if is_warm else None
+        )
+
+        self.baseline_ = MemberClassifier._from(self, baseline, ())
+        self._plan, self._schedule = plan, task.schedule
+        self.n_estimators_, self.independence_ = plan.n_members, plan.independence
+        self.independence_weight_ = plan.independence_weight
+        self.manifold_weight_ = plan.manifold_weight
+        if plan.independence == "prediction" and unlabeled is not None:
+            self._seen = unlabeled.fingerprints_after(self._seen)
+
+    def _combine(self, task: MemberTask) -> None:
+        limit = _MAX_COMBINATION_ROWS if self._features else _MAX_COSTLY_ROWS
+        rows = task.rows.index[:: -(-len(task.rows) // limit)]
+        X, y, weights = task.rows.X[rows], *(task.rows.columns[n][rows] for n in ("y", "weight"))
+        members, baseline = (
+            m.logits(X, self.device) for m in (self._members, self.baseline_._network)
+        )
+        self._combination = fit_combination(members, baseline[0], y, weights)
+        warn_if_untrained(
+            to_probabilities(members), to_probabilities(baseline), y, weights, self.cues_
+        )
+
+    @property
+    def _members(self) -> Members:
+        return self._trained.members
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Combine the members, or use ``best_estimator_`` if the fit chose one.
@@ -378,12 +449,31 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
     def predict_proba_members(self, X: Any) -> np.ndarray:
         """Give each member's probabilities, of shape (n_members, n_samples, n_classes)."""
         X = self._check(X)
-        return to_probabilities(self._members.logits(X, self.device))
+        return self._members.probabilities(X, self.device)
 
     def predict_members(self, X: Any) -> np.ndarray:
         """Give each member's labels, of shape (n_members, n_samples)."""
-        codes = self._member_codes(self._check(X))
-        return self.classes_[codes]
+        X = self._check(X)
+        chunks = self._members.logit_chunks(X, self.device)
+        return self.classes_[np.hstack([to_probabilities(c).argmax(axis=-1) for c in chunks])]
+
+    def member(self, index: int) -> MemberClassifier:
+        """Give one member as a classifier, if you choose by knowledge and not by labels.
+
+        Parameters
+        ----------
+        index : int
+            Its number, as in :meth:`diagnose` and :meth:`predict_members`.
+
+        Returns
+        -------
+        model : MemberClassifier
+            A fitted classifier. It has ``module_`` if the ensemble has a ``module``.
+        """
+        check_is_fitted(self)
+        check_parameter("index", index, integer(-self.n_estimators_, self.n_estimators_ - 1))
+        index = int(index) % self.n_estimators_
+        return MemberClassifier._from(self, self._members.subset([index]), (index,))
 
     def input_gradients(self, X: Any) -> np.ndarray:
         """Differentiate each member's logit with respect to X.
@@ -414,15 +504,23 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         Returns
         -------
         attributions : ndarray of shape (n_members, n_samples, n_features or n_groups)
-            The absolute gradient times the feature's typical spread, summed within each group.
-            Groups come in the order of their numbers, and features marked -1 are left out.
+            The absolute gradient times the feature's standard deviation, summed within each
+            group. Groups come in the order of their numbers, and features marked -1 are left out.
         """
         X = self._check(X)
-        chunks = scaled_gradients(self._members, X, self._gain, self.device)
-        return np.concatenate([attributions(c, self._group_labels) for c in chunks], axis=1)
+        if self._features is None:
+            raise ValueError(NO_GRADIENTS)
+        return self._features.attributions(self._members, X, self.device)
 
-    def select(self, X_val: Any, y_val: ArrayLike) -> MemberClassifier:
-        """Pick the most accurate of the members and the baseline, which wins a tie.
+    def select(
+        self,
+        X_val: Any,
+        y_val: ArrayLike,
+        *,
+        scoring: str | Callable[..., float] | None = None,
+        sample_weight_val: ArrayLike | None = None,
+    ) -> MemberClassifier:
+        """Pick the best of the members and the baseline, which wins a tie.
 
         Parameters
         ----------
@@ -430,6 +528,11 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
             Rows from the target domain. :meth:`rows_to_label` helps to choose them.
         y_val : array-like of shape (n_val,)
             Their labels.
+        scoring : str or callable, default=None
+            Any scikit-learn scoring; by default accuracy. Where a class is rare, or has another
+            share than in training, a constant can win on accuracy: take "roc_auc" there.
+        sample_weight_val : array-like of shape (n_val,), default=None
+            The weight of each of those rows in the score.
 
         Returns
         -------
@@ -437,7 +540,7 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
             A fitted classifier. The ensemble is left as it was.
         """
         check_is_fitted(self)
-        return self._choose(self._validation(X_val, y_val))
+        return self._choose(self._judge(X_val, y_val, scoring, sample_weight_val))
 
     def distill(
         self,
@@ -447,10 +550,13 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         *,
         X_val: Any,
         y_val: ArrayLike,
+        scoring: str | Callable[..., float] | None = None,
+        sample_weight_val: ArrayLike | None = None,
     ) -> MemberClassifier:
         """Merge the cues of the best members into one new network, for as long as that helps.
 
-        The result is never less accurate on the validation rows than that of :meth:`select`.
+        The result never scores less on the validation rows than that of :meth:`select`. Token ids,
+        mappings and Datasets have no features to merge, so there the two are the same.
 
         Parameters
         ----------
@@ -464,27 +570,28 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
             Rows from the target domain.
         y_val : array-like of shape (n_val,)
             Their labels.
+        scoring : str or callable, default=None
+            As in :meth:`select`.
+        sample_weight_val : array-like of shape (n_val,), default=None
+            As in :meth:`select`.
 
         Returns
         -------
         model : MemberClassifier
             A fitted classifier. The ensemble is left as it was.
         """
-        X, validation = self._check(X), self._validation(X_val, y_val)
+        X, judge = self._check(X), self._judge(X_val, y_val, scoring, sample_weight_val)
         codes = encode_labels(y, self.classes_, X.shape[0])
-        weights = check_sample_weight(sample_weight, X.shape[0])
-        trainer = Trainer.prepare(self, X, codes, weights, len(self.classes_))
-        with trainer.seeded():
-            return self._choose(validation, trainer)
+        weights, trainer = check_sample_weight(sample_weight, X.shape[0]), self._trainer().trial()
+        with trainer.isolated():
+            return self._choose(judge, self._task(trainer, X, codes, weights))
 
-    def _choose(self, validation: Validation, trainer: Trainer | None = None) -> MemberClassifier:
-        pool = [
-            validation.assess(self._members.subset([m]), (m,)) for m in range(self.n_estimators_)
-        ]
-        if trainer is not None:
-            pool = merge_best(pool, self._masks, trainer, validation)
-        best = ranked([validation.assess(self.baseline_._network, ()), *pool])[0]
-        return MemberClassifier._from(self, best.network, best.members)
+    def _choose(self, judge: Judge, task: MemberTask | None = None) -> MemberClassifier:
+        pool = [judge.assess(self.member(m)) for m in range(self.n_estimators_)]
+        if task is not None and (masks := self._trained.masks) is not None:
+            pool = merge_best(pool, masks, task, judge, partial(MemberClassifier._from, self))
+        baseline = MemberClassifier._from(self, self.baseline_._network, ())
+        return ranked([judge.assess(baseline), *pool])[0].model
 
     def rows_to_label(self, X_unlabeled: Any, n_rows: int = 20) -> np.ndarray:
         """Name the rows whose labels would best tell the members and the baseline apart.
@@ -507,7 +614,7 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         check_is_fitted(self)
         rows = self._check_other(X_unlabeled, "X_unlabeled")
         check_parameter("n_rows", n_rows, integer(1, rows.shape[0]))
-        members = to_probabilities(self._members.logits(rows, self.device))
+        members = self._members.probabilities(rows, self.device)
         return most_telling_rows(
             np.vstack([members, [self.baseline_._probabilities(rows)]]), n_rows
         )
@@ -518,11 +625,11 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         y_val: ArrayLike,
         *,
         X_unlabeled: Any,
-        tolerance: float = 0.05,
+        tolerance: float | str = "auto",
         min_disagreement: float = 0.1,
         feature_names: Sequence[str] | None = None,
     ) -> Diagnosis:
-        """Count and describe the members that fit the data equally well in different ways.
+        """Count and describe the members that explain the labels in different ways.
 
         Parameters
         ----------
@@ -531,12 +638,16 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
         y_val : array-like of shape (n_val,)
             Their labels.
         X_unlabeled : array-like or sparse matrix of shape (n_unlabeled, n_features)
-            Rows from outside it.
-        tolerance : float, default=0.05
-            A member fits if its accuracy is within this of the best, the baseline's included.
+            Rows from outside it. They may be those given to :meth:`fit`: any that the members
+            were trained to disagree on are recognised, and left out of the count.
+        tolerance : float or "auto", default="auto"
+            With "auto", a member fits if it clearly beats chance, since the right cue may be
+            weaker than the shortcut. With a number, it fits if its accuracy is within that of the
+            best, the baseline's included.
         min_disagreement : float, default=0.1
-            Two members are distinct if the share of rows on which they disagree is at least
-            this much higher among the unlabeled rows than among the validation rows.
+            Two members are distinct if the share of rows on which they disagree is at least this
+            much higher among the unlabeled rows than among the validation rows, and by more than
+            sampling noise. The shares are scaled as if all classes were equally frequent.
         feature_names : array-like of str, default=None
             A name for each feature, or for each of ``feature_groups``, such as a vectoriser's
             ``get_feature_names_out()``. By default a data frame's column names.
@@ -547,53 +658,46 @@ class DiverseEnsembleClassifier(Saved, ClassifierMixin, BaseEstimator):
             Print it for a summary. ``report.degree`` is the number of distinct members that fit.
         """
         check_is_fitted(self)
-        check_parameter("tolerance", tolerance, number(0, 1))
+        check_parameter("tolerance", tolerance, AUTO | number(0, 1))
         check_parameter("min_disagreement", min_disagreement, number(0, 1))
-        names = self._input_names(feature_names)
-        validation = self._validation(X_val, y_val)
-        in_domain = self._member_codes(validation.X)
-        outside = self._member_codes(self._check_other(X_unlabeled, "X_unlabeled"))
-        scores = (in_domain == validation.y).mean(axis=1)
-        baseline_score = validation.assess(self.baseline_._network, ()).accuracy
-        before, after = disagreement(in_domain), disagreement(outside)
-        fits = scores >= max(baseline_score, scores.max()) - tolerance
-        importances, overlap = importances_and_overlap(
-            scaled_gradients(self._members, validation.X, self._gain, self.device),
-            self._group_labels,
+        features, columns = self._features, getattr(self, "feature_names_in_", None)
+        names = input_names(feature_names, features, columns, self._row_shape)
+        (X, y), others = self._labelled(X_val, y_val), self._check_other(X_unlabeled, "X_unlabeled")
+        inside, outside = (self._members.probabilities(rows, self.device) for rows in (X, others))
+        baseline = self.baseline_._probabilities(X)
+        warn_if_out_of_domain(inside, baseline[None], y, self.cues_)
+        return assess(
+            inside,
+            baseline,
+            y,
+            outside,
+            is_unseen=unseen_rows(others, self._seen),
+            tolerance=tolerance,
+            min_disagreement=min_disagreement,
+            reliance=features and features.reliance(self._members, X, self.device),
+            feature_names=names,
+            classes=self.classes_.tolist(),
         )
-        rivals = largest_rival_set(fits, after - before >= min_disagreement)
-        return Diagnosis(rivals, scores, baseline_score, before, after, overlap, importances, names)
-
-    def _input_names(self, given: Sequence[str] | None) -> list[str]:
-        if self._group_names is not None:
-            names = [f"group {name}" for name in self._group_names]
-        elif hasattr(self, "feature_names_in_"):
-            names = self.feature_names_in_.tolist()
-        else:
-            names = [f"x{'_'.join(map(str, place))}" for place in np.ndindex(self._row_shape)]
-        if given is not None and np.shape(given) != (len(names),):
-            raise ValueError(
-                f"feature_names has shape {np.shape(given)}. Pass a list of {len(names)} names."
-            )
-        return names if given is None else [str(name) for name in given]
-
-    def _member_codes(self, X: Matrix) -> np.ndarray:
-        chunks = self._members.logit_chunks(X, self.device)
-        return np.hstack([to_probabilities(chunk).argmax(axis=-1) for chunk in chunks])
 
     def _check(self, X: Any) -> Matrix:
         check_is_fitted(self)
-        return check_inputs(self, X, reset=False, any_shape=len(self._row_shape) > 1)
+        return check_fitted_inputs(self, X, has_module=self._members.has_modules)
 
     def _check_other(self, rows: Any, name: str) -> Matrix:
-        checked = check_other_rows(self, rows, name, any_shape=len(self._row_shape) > 1)
-        warn_of_scale(checked, name, self._columns)
+        checked = check_other_rows(self, rows, name, has_module=self.module is not None)
+        if self._features is not None:
+            warn_of_scale(checked, name, self._features.statistics, self._features.spreads)
         return checked
 
-    def _validation(self, X_val: Any, y_val: Any) -> Validation:
-        rows = self._check_other(X_val, "X_val")
-        codes = encode_labels(unwrap(y_val), self.classes_, rows.shape[0], "y_val")
-        return Validation(rows, codes, self.device)
+    def _labelled(self, X: Any, y: Any, name: str = "X_val") -> tuple[Matrix, np.ndarray]:
+        rows, y_name = self._check_other(X, name), "y_val" if name == "X_val" else f"y of {name}"
+        return rows, encode_labels(unwrap(y), self.classes_, rows.shape[0], y_name)
+
+    def _judge(self, X_val: Any, y_val: Any, scoring: Any = None, weights: Any = None) -> Judge:
+        check_parameter("scoring", scoring, SCORING)
+        X, y = self._labelled(X_val, y_val)
+        weights = None if weights is None else check_sample_weight(weights, len(y))
+        return Judge(X, y, (unwrap(X_val), self.classes_[y]), weights, scoring)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -13,11 +13,11 @@ from skunderspec._nn.mlp import to_numpy
 from skunderspec._nn.scaling import Scaling
 from skunderspec._saving import stored
 from skunderspec.diversity._members import Members
-from skunderspec.diversity._networks import Networks
-from skunderspec.diversity._objective import log_loss, unconstrained
-from skunderspec.diversity._penalties import group_sums
-from skunderspec.diversity._start import Start
-from skunderspec.diversity._trainer import Trainer
+from skunderspec.diversity._objective import fit_terms, unconstrained
+from skunderspec.diversity._plan import MemberPlan
+from skunderspec.diversity._stacks import Networks
+from skunderspec.diversity._task import MemberTask
+from skunderspec.losses._member_penalties import group_sums
 
 # A group on which even its keenest member spends less than this is left to nobody.
 _MIN_SHARE = 0.2
@@ -33,11 +33,11 @@ class FixedMasks:
     scaling: Scaling | None
 
     def train(
-        self, trainer: Trainer, networks: Networks, teams: Sequence[Sequence[int]], stage: str
+        self, task: MemberTask, networks: Networks, teams: Sequence[Sequence[int]], stage: str
     ) -> None:
         """Train network i on the inputs that belong to any member of ``teams[i]``."""
         networks.restrict(np.stack([self.owned[list(team)].any(axis=0) for team in teams]))
-        trainer.run(networks, unconstrained, stage)
+        task.train(networks, unconstrained, stage)
 
 
 @stored("row masks")
@@ -56,11 +56,11 @@ class RowMasks:
         return self.source.scaling
 
     def train(
-        self, trainer: Trainer, networks: Networks, teams: Sequence[Sequence[int]], stage: str
+        self, task: MemberTask, networks: Networks, teams: Sequence[Sequence[int]], stage: str
     ) -> None:
         """Train network i on the inputs of ``teams[i]``, with other rows' values elsewhere."""
-        device, n_groups = trainer.rows.device, int(self.labels.max()) + 1
-        source = self.source.load(device, trainer.rows.dtype)
+        device, n_groups = task.rows.device, int(self.labels.max()) + 1
+        source = self.source.networks.load(device, task.rows.dtype)
         # Shared inputs form one last group, whose owner is one last member that is in every team.
         labels = torch.tensor(self.labels % (n_groups + 1), dtype=torch.int64, device=device)
         in_team = [np.isin(range(len(source) + 1), [*team, len(source)]) for team in teams]
@@ -68,7 +68,7 @@ class RowMasks:
         is_grouped = not np.array_equal(self.labels, np.arange(len(self.labels)))
 
         def objective(networks: Networks, batch: Batch) -> dict[str, Tensor]:
-            x = batch["x"].flatten(1)
+            x = networks.read(batch)
             reliance = source.with_gradients(x)[1].dense().detach().abs()
             if is_grouped:
                 owners = group_sums(reliance, labels, n_groups + 1).max(dim=0).indices
@@ -77,32 +77,32 @@ class RowMasks:
                 owners = reliance.max(dim=0).indices
             # Batches are shuffled, so the previous row is a random one.
             masked = torch.where(membership[:, owners], x, x.roll(1, dims=0))
-            return {"prediction": log_loss(networks(masked), batch)}
+            return fit_terms(networks(masked), batch)
 
-        trainer.run(networks, objective, stage)
+        task.train(networks, objective, stage)
 
 
 Masks = FixedMasks | RowMasks
 
 
-def find_masks(start: Start) -> Masks:
+def find_masks(plan: MemberPlan, task: MemberTask, networks: Networks, per_row: bool) -> Masks:
     """Give each group of inputs to the member that relies on it most, on average or by row."""
-    trainer, networks = start.trainer, start.networks
-    n_inputs = int(np.prod(trainer.rows.row_shape))
-    labels = np.arange(n_inputs) if start.grouping is None else start.grouping.labels
-    if trainer.settings.per_row_masks:
-        return RowMasks(trainer.store(networks), labels)
+    n_inputs = int(np.prod(task.rows.row_shape))
+    labels = np.arange(n_inputs) if plan.groups is None else plan.groups
+    if per_row:
+        copies = task.store(networks).restore(task.new_networks(len(networks)))
+        return RowMasks(task.store(copies), labels)
 
     reliance = np.zeros((len(networks), n_inputs))
-    for batch in islice(trainer.rows.shuffled(trainer.batch_size, trainer.generator), _N_BATCHES):
-        gradients = networks.with_gradients(batch["x"].flatten(1))[1].dense()
+    for batch in islice(task.batches(task.rows), _N_BATCHES):
+        gradients = networks.with_gradients(networks.read(batch))[1].dense()
         reliance += to_numpy(gradients.abs().sum(dim=1))
     shares = np.stack([np.bincount(labels[labels >= 0], row[labels >= 0]) for row in reliance])
     shares = shares / np.maximum(shares.sum(axis=1, keepdims=True), 1e-300)
     owned = shares == shares.max(axis=0)
-    if start.independence == "support":
+    if plan.independence == "support":
         owned &= shares > _MIN_SHARE
     # No member goes without, even if it must share its favourite group.
     without = np.flatnonzero(~owned.any(axis=1))
     owned[without, shares[without].argmax(axis=1)] = True
-    return FixedMasks(owned[:, labels] | (labels < 0), trainer.rows.scaling)
+    return FixedMasks(owned[:, labels] | (labels < 0), task.rows.scaling)

@@ -6,12 +6,14 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
+from torch import nn
 
-from skunderspec._nn.inputs import Matrix, check_inputs
+from skunderspec._nn.estimator import check_fitted_inputs
+from skunderspec._nn.inputs import Matrix
 from skunderspec._saving import Saved
-from skunderspec.diversity._members import Members, to_probabilities
+from skunderspec.diversity._members import Members, StoredModules
 
-_INPUT_ATTRIBUTES = ("classes_", "n_features_in_", "feature_names_in_", "_row_shape")
+_INPUT_ATTRIBUTES = ("classes_", "n_features_in_", "feature_names_in_", "_row_shape", "_input_type")
 
 
 class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
@@ -29,6 +31,10 @@ class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
     ----------
     members_ : tuple of int
         The members that it stands for. Empty for the baseline.
+    module_ : torch.nn.Module
+        Only if the ensemble has a ``module``: the trained one. If this network sees only some of
+        the features, it is a copy with a hook that replaces the others by their means. If a class
+        is rare, another hook adds a constant to the logits. A ``state_dict`` holds neither.
     classes_ : ndarray of shape (n_classes,)
         The labels.
     n_features_in_ : int
@@ -43,8 +49,8 @@ class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
     >>> data = make_redundant_cues(500, n_cues=2, random_state=0)
     >>> ensemble = DiverseEnsembleClassifier(random_state=0).fit(data.X, data.y)
     >>> model = ensemble.select(data.X_target[0], data.y_target[0])
-    >>> len(model.members_), model.score(data.X_test[0], data.y_test[0]) > 0.95
-    (1, True)
+    >>> print(f"{model.score(data.X_test[0], data.y_test[0]):.2f}")
+    0.99
     """
 
     _network: Members
@@ -61,6 +67,14 @@ class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
             setattr(classifier, name, getattr(ensemble, name))
         classifier._network, classifier.members_ = network, members
         return classifier
+
+    @property
+    def module_(self) -> nn.Module:
+        """The trained module, on the CPU and in evaluation mode."""
+        stored = getattr(getattr(self, "_network", None), "networks", None)
+        if not isinstance(stored, StoredModules):
+            raise AttributeError("Only the networks of an ensemble with module= have a module_.")
+        return stored.standing_alone()
 
     def fit(self, X: Any, y: Any = None) -> NoReturn:
         """Refuse, because only the ensemble knows how this network was made."""
@@ -85,11 +99,11 @@ class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
         return self._network.gradients(X, self.device)[0]
 
     def _probabilities(self, X: Matrix) -> np.ndarray:
-        return to_probabilities(self._network.logits(X, self.device)[0])
+        return self._network.probabilities(X, self.device)[0]
 
     def _check(self, X: Any) -> Matrix:
         check_is_fitted(self)
-        return check_inputs(self, X, reset=False, any_shape=len(self._row_shape) > 1)
+        return check_fitted_inputs(self, X, has_module=self._network.has_modules)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

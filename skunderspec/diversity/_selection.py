@@ -1,56 +1,78 @@
 """Turning the members into one model: selection, distillation, and which rows to label for them."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
+from sklearn.metrics import check_scoring
 
 from skunderspec._nn.inputs import Matrix
+from skunderspec._parameters import NONE, Rule
+from skunderspec.diversity._fitting import finish
 from skunderspec.diversity._masks import Masks
-from skunderspec.diversity._members import Members, to_probabilities
-from skunderspec.diversity._trainer import Trainer
+from skunderspec.diversity._member_classifier import MemberClassifier
+from skunderspec.diversity._members import Members
+from skunderspec.diversity._task import MemberTask
 
+SCORING = NONE | Rule(
+    "the name of a scikit-learn scorer, or a function (estimator, X, y)",
+    lambda value: isinstance(value, str) or callable(value),
+)
 _MAX_PAIR_CELLS = 2**23
 
 
 class Candidate(NamedTuple):
-    network: Members
-    members: tuple[int, ...]  # empty for the baseline
-    accuracy: float
+    model: MemberClassifier
+    score: float
     brier: float
 
 
-class Validation(NamedTuple):
+class Judge(NamedTuple):
+    """Labelled rows of the target domain, checked and as they were given, and how to score."""
+
     X: Matrix
     y: np.ndarray
-    device: str | torch.device
+    given: tuple[Any, Any]
+    weights: np.ndarray | None
+    scoring: Any
 
-    def assess(self, network: Members, members: tuple[int, ...]) -> Candidate:
-        probabilities = to_probabilities(network.logits(self.X, self.device)[0])
-        errors = probabilities - np.eye(probabilities.shape[1])[self.y]
-        accuracy = np.mean(probabilities.argmax(axis=1) == self.y)
-        return Candidate(network, members, float(accuracy), float(np.mean(errors**2)))
+    def assess(self, model: MemberClassifier) -> Candidate:
+        probabilities = model._probabilities(self.X)
+        errors = (probabilities - np.eye(probabilities.shape[1])[self.y]) ** 2
+        score = np.average(probabilities.argmax(axis=1) == self.y, weights=self.weights)
+        if self.scoring is not None:
+            options = {} if self.weights is None else {"sample_weight": self.weights}
+            score = check_scoring(model, self.scoring)(model, *self.given, **options)
+        if np.isnan(score):
+            raise ValueError(
+                f"scoring={self.scoring!r} is undefined on these rows, as when y_val holds one "
+                "class. Label more rows, or choose another scoring."
+            )
+        brier = np.average(errors.sum(axis=1), weights=self.weights)
+        return Candidate(model, float(score), float(brier))
 
 
 def ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """The most accurate first. A tie goes to the baseline, then to the lower Brier score."""
-    return sorted(candidates, key=lambda c: (-c.accuracy, bool(c.members), c.brier))
+    """The best first. A tie goes to the baseline, then to the lower Brier score."""
+    return sorted(candidates, key=lambda c: (-c.score, bool(c.model.members_), c.brier))
 
 
 def merge_best(
     candidates: list[Candidate],
     masks: Masks,
-    trainer: Trainer,
-    validation: Validation,
+    task: MemberTask,
+    judge: Judge,
+    as_model: Callable[[Members, tuple[int, ...]], MemberClassifier],
 ) -> list[Candidate]:
     """Train a fresh network on the inputs of the two best members, and repeat while it gains."""
-    trainer, pool = trainer.with_scaling(masks.scaling), ranked(candidates)
+    task, pool = task.trial().with_scaling(masks.scaling), ranked(candidates)
     while len(pool) > 1:
         best, second, *others = pool
-        team, network = tuple(sorted(best.members + second.members)), trainer.new_networks(1)
-        masks.train(trainer, network, [team], "distillation")
-        merged = validation.assess(trainer.store(network), team)
-        if merged.accuracy <= best.accuracy:
+        team = tuple(sorted(best.model.members_ + second.model.members_))
+        network = task.new_networks(1)
+        masks.train(task, network, [team], "distillation")
+        merged = judge.assess(as_model(finish(task, network), team))
+        if merged.score <= best.score:
             break
         pool = [merged, *others]
     return pool

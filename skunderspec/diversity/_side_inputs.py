@@ -5,11 +5,13 @@ from typing import Any
 import numpy as np
 from sklearn.base import BaseEstimator
 
-from skunderspec._nn.inputs import Matrix, check_inputs, read_rows
+from skunderspec._nn.estimator import check_fitted_inputs
+from skunderspec._nn.inputs import Matrix, read_rows
+from skunderspec._nn.module_inputs import ModuleInputs
 from skunderspec._nn.scaling import Scaling
 from skunderspec._parameters import NONE, Rule
 from skunderspec._warn import warn
-from skunderspec.diversity._trainer import flatten_rows
+from skunderspec.diversity._task import flatten_rows
 from skunderspec.exceptions import DataScaleWarning
 
 FEATURE_GROUPS = NONE | Rule(
@@ -26,27 +28,21 @@ def unwrap(value: Any) -> Any:
     return value[0] if isinstance(value, tuple) and len(value) == 1 else value
 
 
-def check_other_rows(estimator: BaseEstimator, rows: Any, name: str, any_shape: bool) -> Matrix:
+def check_other_rows(estimator: BaseEstimator, rows: Any, name: str, has_module: bool) -> Matrix:
     try:
-        return check_inputs(estimator, unwrap(rows), reset=False, any_shape=any_shape)
+        return check_fitted_inputs(estimator, unwrap(rows), has_module=has_module, name=name)
     except ValueError as error:
         raise ValueError(
             f"{name} must hold rows like those of X: {error}\n{_pipeline_hint(name)}"
         ) from error
 
 
-def describe_columns(X: Matrix, statistics: Scaling) -> np.ndarray:
-    """What `warn_of_scale` remembers of the training rows: means, gains and scaled spreads."""
-    spreads = statistics.apply(_spaced_rows(X)).std(axis=0)
-    return np.array([statistics.mean, statistics.gain, spreads])
-
-
-def warn_of_scale(rows: Matrix, name: str, columns: np.ndarray) -> None:
+def warn_of_scale(rows: Matrix, name: str, statistics: Scaling, spreads: np.ndarray) -> None:
     """Warn if the columns are far from those of X, as when only X went through a scaler."""
-    if rows.shape[0] < 20:
+    if rows.shape[0] < 20 or isinstance(rows, ModuleInputs):
         return
-    means, gains, spreads = columns
-    scaled = (_spaced_rows(rows) - means) * gains
+    spaced = read_rows(rows, slice(None, None, -(-rows.shape[0] // 200)))
+    scaled = (flatten_rows(spaced) - statistics.mean) * statistics.gain
     varies = (spreads > 1e-6) & (scaled.std(axis=0) > 1e-12)
     if not varies.any():
         return
@@ -61,10 +57,6 @@ def warn_of_scale(rows: Matrix, name: str, columns: np.ndarray) -> None:
             f"{_pipeline_hint(name)}",
             DataScaleWarning,
         )
-
-
-def _spaced_rows(X: Matrix) -> np.ndarray:
-    return flatten_rows(read_rows(X, slice(None, None, -(-X.shape[0] // 200))))
 
 
 def _pipeline_hint(name: str) -> str:

@@ -1,4 +1,4 @@
-"""The map from X to independent components, for members that work in that basis."""
+"""The map from X to components, for members that work in another basis."""
 
 from dataclasses import dataclass
 
@@ -7,10 +7,6 @@ import numpy as np
 from skunderspec._nn.scaling import Scaling
 from skunderspec._saving import stored
 
-# Each component keeps a faint trace of the other cues, which a network would learn to amplify.
-# Training adds noise of this size, in standard deviations of a component, to drown it.
-TRAINING_NOISE = 0.15
-
 
 @stored("unmixing")
 @dataclass(frozen=True)
@@ -18,6 +14,9 @@ class Unmixing(Scaling):
     """Column scaling, followed by a change of basis."""
 
     basis: np.ndarray  # (n_features, n_components)
+    # An independent component keeps a faint trace of the other cues, which a network would learn
+    # to amplify. Training adds noise of this size, in standard deviations, to drown it.
+    noise: float = 0.15
 
     def apply(self, block: np.ndarray) -> np.ndarray:
         return super().apply(block) @ self.basis

@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._parameters import NONE, Rule, check_parameter, integer
 from skunderspec.plotting import _canvas
+from skunderspec.plotting._pictures import as_picture, channels_last
 
 _CELLS_PER_CHUNK = 2**22
-_MAX_CHANNELS = 4
 _IMAGE_SHAPE = NONE | Rule(
     "two or three positive integers",
     lambda shape: np.shape(shape) in ((2,), (3,)) and all(map(integer(1).accepts, shape)),
@@ -33,8 +33,8 @@ class MemberGradientDisplay:
         Non-negative; two dimensions give bar charts, and three give maps.
     feature_names : sequence of str, default=None
         The names of a table's columns.
-    image : array-like of shape (height, width), default=None
-        A picture to show before the maps.
+    image : array-like of shape (height, width) or (height, width, 3), default=None
+        A picture to show before the maps, in grey or in colour.
 
     Attributes
     ----------
@@ -116,8 +116,13 @@ class MemberGradientDisplay:
         sizes = _mean_size(ensemble.input_gradients, X, ensemble.n_estimators_)
         first = X[:1].toarray() if hasattr(X, "toarray") else np.asarray(X[:1])
         shape = X.shape[1:] if image_shape is None else image_shape
-        maps = _sum_channels(np.vstack([first.ravel(), sizes]).reshape(-1, *shape))
-        return cls(maps[1:], image=maps[0]).plot(ax=ax)
+        if len(shape) > 3:
+            raise ValueError(
+                f"The rows of X, of shape {shape}, are not flat pictures. Reduce "
+                "input_gradients(X) yourself, and pass the result to MemberGradientDisplay."
+            )
+        maps = [channels_last(size.reshape(shape)).sum(axis=2) for size in sizes]
+        return cls(maps, image=as_picture(first.reshape(shape))).plot(ax=ax)
 
     def plot(self, ax: Any = None, *, max_features: int = 8) -> Self:
         """Draw the maps or the bar charts.
@@ -153,7 +158,7 @@ class MemberGradientDisplay:
         size = (1.6, 1.6 * np.clip(height / width, 0.3, 2) + 0.15)
         axes = _canvas.panel_grid(ax, n_panels, _even_columns(n_panels, 7), size)
         if self.image is not None:
-            axes[0].imshow(self.image, cmap="gray", interpolation="nearest")
+            axes[0].imshow(as_picture(self.image), cmap="gray", interpolation="nearest")
             axes[0].set_title("an input", size="medium")
         for panel, sizes in zip(axes[-n_members:], self.importances, strict=True):
             panel.imshow(sizes, cmap="magma", vmin=0, interpolation="nearest")
@@ -196,18 +201,6 @@ def _default_names(ensemble: Any) -> Sequence[str] | None:
     if ensemble.feature_groups is None:
         return getattr(ensemble, "feature_names_in_", None)
     return [f"group {group}" for group in np.unique(ensemble.feature_groups) if group >= 0]
-
-
-def _sum_channels(images: np.ndarray) -> np.ndarray:
-    if images.ndim == 3:
-        return images
-    if images.ndim > 4:
-        raise ValueError(
-            f"The rows of X, of shape {images.shape[1:]}, are not flat pictures. Reduce "
-            "input_gradients(X) yourself, and pass the result to MemberGradientDisplay."
-        )
-    channels_last = images.shape[3] <= _MAX_CHANNELS and images.shape[3] < images.shape[1]
-    return images.sum(axis=3 if channels_last else 1)
 
 
 def _even_columns(n_panels: int, limit: int) -> int:

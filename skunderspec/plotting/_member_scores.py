@@ -37,6 +37,8 @@ class MemberScoreDisplay:
         The baseline's score on each.
     score_name : str, default="Accuracy"
         The label of the vertical axis.
+    majority_rate : array-like of shape (n_datasets,), default=None
+        The share of the most frequent class in each, which a constant prediction would score.
 
     Attributes
     ----------
@@ -60,10 +62,12 @@ class MemberScoreDisplay:
         *,
         baseline: ArrayLike | None = None,
         score_name: str = "Accuracy",
+        majority_rate: ArrayLike | None = None,
     ) -> None:
         self.scores = scores
         self.baseline = baseline
         self.score_name = score_name
+        self.majority_rate = majority_rate
 
     @classmethod
     def from_estimator(
@@ -75,6 +79,8 @@ class MemberScoreDisplay:
         ax: Any = None,
     ) -> Self:
         """Score a fitted ensemble's members and baseline, and plot them.
+
+        Accuracy is drawn beside the majority rate.
 
         Parameters
         ----------
@@ -99,7 +105,11 @@ class MemberScoreDisplay:
         )
         name = getattr(metric, "__name__", str(metric)).replace("_", " ")
         score_name = name.upper() if name in ("auc", "ece", "mmce") else name.capitalize()
-        return cls(table.iloc[:-1], baseline=table.iloc[-1], score_name=score_name).plot(ax=ax)
+        rates = None
+        if name in ("accuracy", "accuracy score"):
+            rates = [pd.Series(np.ravel(y)).value_counts(True).max() for _, y in datasets.values()]
+        options = {"baseline": table.iloc[-1], "score_name": score_name, "majority_rate": rates}
+        return cls(table.iloc[:-1], **options).plot(ax=ax)
 
     def plot(self, ax: Any = None) -> Self:
         """Draw the scores.
@@ -133,6 +143,11 @@ class MemberScoreDisplay:
         if self.baseline is not None:
             bars = ax.hlines(self.baseline, places - 0.38, places + 0.38, color="k", zorder=1)
             entries.append((bars, "baseline"))
+        if self.majority_rate is not None:
+            guides = ax.hlines(
+                self.majority_rate, places - 0.45, places + 0.45, **_canvas.GUIDE_LINE
+            )
+            entries.append((guides, "majority rate"))
         _canvas.add_legend(ax, entries, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
         labels = _canvas.as_text(self.scores.columns)
         slant = {"rotation": 30, "ha": "right"} if max(map(len, labels)) > 12 else {}

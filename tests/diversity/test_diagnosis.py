@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from skunderspec import DiverseEnsembleClassifier
 from skunderspec.datasets import make_redundant_cues
-from skunderspec.diversity._diagnosis import largest_rival_set
+from skunderspec.diversity._rivals import largest_rival_set
 
 
 def diagnosed(n_cues):

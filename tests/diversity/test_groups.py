@@ -6,8 +6,8 @@ from scipy import sparse
 from sklearn.metrics import adjusted_rand_score
 
 from skunderspec.datasets import make_collages, make_redundant_cues
-from skunderspec.diversity import _groups
-from skunderspec.diversity._groups import find_groups
+from skunderspec.diversity._cues import _groups
+from skunderspec.diversity._cues._groups import find_groups
 
 
 @given(st.integers(0, 1000), st.integers(1, 6), st.integers(2, 3))

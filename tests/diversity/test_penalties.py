@@ -1,6 +1,7 @@
 """Each penalty, in value and gradient, against its equation written with plain autograd."""
 
 from itertools import permutations, product
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,18 +10,15 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from skunderspec._nn.runtime import make_generator
-from skunderspec.diversity._networks import ModuleStack, StackedMLP
+from skunderspec.diversity import _fused
 from skunderspec.diversity._objective import (
     DiversityObjective,
     ManifoldConstraint,
     PredictionIndependence,
 )
-from skunderspec.diversity._penalties import (
-    cosine_penalty,
-    group_sums,
-    prediction_penalty,
-    support_penalty,
-)
+from skunderspec.diversity._stacks import ModuleStack, StackedMLP
+from skunderspec.losses import GradientCosineLoss, GradientSupportLoss, PredictionIndependenceLoss
+from skunderspec.losses._member_penalties import group_sums
 
 N_ROWS, N_FEATURES = 5, 6
 GROUPS = torch.tensor([0, 0, 1, 2, 2, 1])
@@ -79,9 +77,12 @@ def objective(projections, independence, hard, flat):
 
     units = projections.new_ones(N_FEATURES)
     manifold = ManifoldConstraint(lambda x: project, units, flat, None if hard else 0.3)
-    groups = GROUPS.to(projections.device)
-    penalties = {"cosine": cosine_penalty, "support": lambda g: support_penalty(g, groups, 3)}
-    return DiversityObjective(penalties[independence], 7, manifold)
+    penalties = {"cosine": GradientCosineLoss(), "support": GradientSupportLoss(GROUPS)}
+    return loss_terms(DiversityObjective(penalties[independence], 7, manifold))
+
+
+def loss_terms(objective):
+    return lambda *inputs: {k: v for k, v in objective(*inputs).items() if k != "outputs"}
 
 
 def assert_same_value_and_gradient(ours, naive, parameters):
@@ -113,6 +114,20 @@ def test_equation_3(independence, seed, n_members, hidden, n_classes, hard, flat
         assert_same_value_and_gradient(ours[name], naive[name], list(networks.parameters()))
 
 
+@given(
+    seed=st.integers(0, 1000), n_members=st.integers(2, 7), cache=st.sampled_from([1, 300, 9999])
+)
+def test_the_fused_objective_is_equation_3(seed, n_members, cache):
+    networks, batch, projections = problem(seed, n_members, (4,), 2)
+    axes = torch.linalg.eigh(projections[0]).eigenvectors.T[3:]
+    with patch.object(_fused, "_CACHE_CELLS", cache):
+        ours = loss_terms(_fused.FusedCosineObjective(7, 0.3, axes))(networks, batch)
+    naive = naive_terms(networks, batch, projections[0].expand_as(projections), "cosine", False)
+    torch.testing.assert_close(ours, naive, rtol=1e-4, atol=1e-8)
+    totals = sum(ours.values()), sum(naive.values())
+    assert_same_value_and_gradient(*totals, list(networks.parameters()))
+
+
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_a_users_module_has_the_objective_of_the_same_built_in_network(n_classes):
     networks, batch, projections = problem(0, 3, (4,), n_classes)
@@ -122,7 +137,7 @@ def test_a_users_module_has_the_objective_of_the_same_built_in_network(n_classes
         for layer, weight, bias in zip(layers, networks.weights, networks.biases, strict=True):
             layer.weight.data, layer.bias.data = weight.data[member], bias.data[member, :, 0]
         copies.append(torch.nn.Sequential(layers[0], torch.nn.LeakyReLU(), layers[1]))
-    stack = ModuleStack(copies, torch.zeros(N_FEATURES), n_outputs)
+    stack = ModuleStack(copies, torch.zeros(N_FEATURES).numpy(), n_outputs)
 
     losses = [objective(projections, "cosine", False, False)(n, batch) for n in (stack, networks)]
     torch.testing.assert_close(*losses)
@@ -140,7 +155,7 @@ def test_prediction_penalty(seed, n_members, n_classes):
     for (m, n), i, j in product(permutations(range(n_members), 2), *[range(n_classes)] * 2):
         joint = (p[m, :, i] * p[n, :, j]).mean()
         naive += joint * (joint / (p[m, :, i].mean() * p[n, :, j].mean())).log() / n_members**2
-    assert_same_value_and_gradient(prediction_penalty(p, prior), naive, [logits])
+    assert_same_value_and_gradient(PredictionIndependenceLoss(prior)(logits), naive, [logits])
 
 
 def test_many_groups_sum_like_few():
@@ -150,8 +165,8 @@ def test_many_groups_sum_like_few():
 
 
 def every_objective(batch, projections):
-    prior = projections.new_full((2,), 0.5)
-    yield DiversityObjective(PredictionIndependence(iter([batch]), prior), 1)
+    on_unlabeled = PredictionIndependence(iter([batch]), PredictionIndependenceLoss())
+    yield loss_terms(DiversityObjective(on_unlabeled, 1))
     for independence, hard, flat in product(["cosine", "support"], *[[False, True]] * 2):
         yield objective(projections, independence, hard, flat)
 

@@ -20,7 +20,7 @@ X, Y, SITES = site_data()
 IDS = np.random.RandomState(0).randint(2, 20, size=(len(Y), 5))
 IDS[:, 2] = Y  # one token tells the label
 TOKENS = {"input_ids": IDS, "attention_mask": np.ones_like(IDS)}
-FAMILIES = [cases.CLOVE, cases.REGRESSOR, cases.IRM]
+FAMILIES = [cases.CLOVE, cases.REGRESSOR, cases.IRM, cases.ENSEMBLE]
 every_family = each(FAMILIES)
 
 

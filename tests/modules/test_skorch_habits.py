@@ -22,7 +22,7 @@ pytestmark = [
 ]
 X, Y, SITES = site_data()
 X_VAL, Y_VAL, SITES_VAL = site_data(90, n_sites=2, seed=1)
-FAMILIES = [cases.CLOVE, cases.REGRESSOR, cases.IRM]
+FAMILIES = [cases.CLOVE, cases.REGRESSOR, cases.IRM, cases.ENSEMBLE]
 every_family = each(FAMILIES)
 
 
@@ -189,10 +189,12 @@ def test_a_wrong_nested_parameter_is_named(case, settings, message):
 @pytest.mark.parametrize("module", [None, Network])
 def test_a_warm_start_continues_from_the_weights(case, module):
     model = fit(case.make(module=module, warm_start=True, batch_size=60), X, Y, SITES)
-    before, n_steps = output(model, X), model.n_iter_
+    # An ensemble combines its members anew on the rows of each fit.
+    predict = getattr(model, "predict_proba_members", lambda rows: output(model, rows))
+    before, n_steps = predict(X), model.n_iter_
     model.set_params(learning_rate_init=1e-12, max_iter=1)
     fit(model, X_VAL, Y_VAL, SITES_VAL)
-    assert_allclose(output(model, X), before, atol=1e-4)
+    assert_allclose(predict(X), before, atol=1e-4)
     assert model.n_iter_ > n_steps
 
 

@@ -41,7 +41,13 @@ def test_maps_are_mean_absolute_gradients(ensemble, shape, channels, monkeypatch
     expected = np.vstack([X[0], sizes]).reshape(3, *shape).sum(axis=channels)
     for rows in (X, sparse.coo_array(X)):
         display = MemberGradientDisplay.from_estimator(ensemble, rows, image_shape=shape)
-        np.testing.assert_allclose(images_of(display), expected, rtol=1e-4)
+        picture, *maps = (ax.images[0].get_array() for ax in display.ax_)
+        np.testing.assert_allclose(maps, expected[1:], rtol=1e-4)
+        if channels:  # three of them, which are drawn in colour
+            pixels = np.moveaxis(X[0].reshape(shape), channels - 1, -1)
+            np.testing.assert_allclose(picture, (pixels - pixels.min()) / np.ptp(pixels))
+        else:
+            np.testing.assert_allclose(picture, expected[0])
 
 
 def test_image_shaped_input_needs_no_shape():

@@ -11,9 +11,8 @@ from scipy.linalg import orth, polar
 from scipy.sparse.csgraph import connected_components
 from sklearn.decomposition import PCA
 
-from skunderspec._nn.scaling import Scaling
-from skunderspec.diversity._groups import Grouping, class_means, find_groups
-from skunderspec.diversity._sample import Sample
+from skunderspec.diversity._cues._groups import Grouping, class_means, find_groups
+from skunderspec.diversity._cues._sample import RowSample
 from skunderspec.diversity._unmixing import Unmixing
 
 MAX_COMPONENTS, MIN_ROWS_PER_COMPONENT = 320, 10
@@ -22,7 +21,7 @@ _LEAKAGE = 0.01
 _ICA_STEPS = 40
 
 
-def find_component_groups(sample: Sample, scaling: Scaling) -> tuple[Unmixing, Grouping] | None:
+def find_component_groups(sample: RowSample) -> tuple[Unmixing, Grouping] | None:
     """A basis in which the cues separate, and its groups; None if there are too few rows."""
     X, y = sample.X, sample.y
     n_components = min(MAX_COMPONENTS, X.shape[1], len(X) // MIN_ROWS_PER_COMPONENT)
@@ -40,7 +39,7 @@ def find_component_groups(sample: Sample, scaling: Scaling) -> tuple[Unmixing, G
         basis, grouping = basis @ cleaning, Grouping(labels, grouping.links)
     # Unit variance, as a network expects, however far apart the classes lie.
     basis = basis / np.maximum((X @ basis).std(axis=0), 1e-6)
-    return Unmixing(**vars(scaling), basis=basis.astype(np.float64)), grouping
+    return Unmixing(**vars(sample.scaling), basis=basis.astype(np.float64)), grouping
 
 
 def _independent_rotation(white: np.ndarray) -> np.ndarray:

@@ -77,10 +77,10 @@ def class_means(X: Matrix, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean row of each class, (n_classes, n_features), and each class's share of the rows."""
     counts = np.bincount(y)
     averaging = sparse.csr_array((1 / counts[y], (y, np.arange(len(y)))), dtype=np.float32)
-    return _dense(averaging @ X), (counts / len(y)).astype(np.float32)
+    return dense(averaging @ X), (counts / len(y)).astype(np.float32)
 
 
-def _dense(matrix: Matrix) -> np.ndarray:
+def dense(matrix: Matrix) -> np.ndarray:
     return matrix.toarray() if sparse.issparse(matrix) else matrix
 
 
@@ -90,22 +90,28 @@ def _within_class_links(X: Matrix, y: np.ndarray) -> tuple[Matrix, np.ndarray]:
     means, shares = class_means(X, y)
     between = shares @ (means - shares @ means) ** 2
     if sparse.issparse(X):
-        X, offsets = X.tocsc(), means * np.sqrt(shares)[:, None]
+        offsets = means * np.sqrt(shares)[:, None]
     else:
         X, offsets = X - means[y], means[:0]
     within = np.maximum((X * X).sum(axis=0) / n_rows - (offsets**2).sum(axis=0), 0)
-    precision = np.divide(1, within, out=np.zeros_like(within), where=within > 1e-6)
+    gain = np.divide(1, np.sqrt(within), out=np.zeros_like(within), where=within > 1e-6)
+    X, offsets = X * (gain / n_rows**0.5), offsets * gain
+    X = X.tocsc() if sparse.issparse(X) else X
 
     # Among all pairs of independent features, hardly one exceeds this by chance.
     chance = (4 * np.log(n_features) + 6) / n_rows
     weakest_kept = max(0, n_features - _MAX_LINKS // n_features)
     blocks = []
     for part in chunk_slices(n_features, n_features):
-        covariance = _dense(X[:, part].T @ X) / n_rows - offsets[:, part].T @ offsets
-        block = covariance**2 * precision[part, None] * precision
-        np.fill_diagonal(block[:, part], 0)
-        cutoff = np.maximum(chance, np.partition(block, weakest_kept, axis=1)[:, [weakest_kept]])
-        blocks.append(sparse.csr_array(np.where(block >= cutoff, block, 0)))
+        block = dense(X[:, part].T @ X)
+        if len(offsets):
+            block -= offsets[:, part].T @ offsets
+        np.fill_diagonal(np.square(block, out=block)[:, part], 0)
+        linked = np.flatnonzero(block.max(axis=1) >= chance)
+        kept = block[linked]
+        cutoff = np.maximum(chance, np.partition(kept, weakest_kept, axis=1)[:, [weakest_kept]])
+        rows, columns = np.nonzero(kept >= cutoff)
+        blocks.append(sparse.csr_array((kept[rows, columns], (linked[rows], columns)), block.shape))
     links = sparse.vstack(blocks, format="csr")
     return links.maximum(links.T), between / np.maximum(between + within, 1e-12)
 

@@ -5,20 +5,26 @@ is 1 for two classes. A member's *score* is its logit for two classes. For more 
 logit minus the mean logit, since adding the same function to all logits changes no prediction.
 """
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from skunderspec._nn.batching import Batch
 from skunderspec._nn.mlp import NEGATIVE_SLOPE, initial_weights, leaky_relu
-from skunderspec._nn.user_modules import call_module, copy_module
-from skunderspec.diversity._penalties import DenseGradients, FactoredGradients
+from skunderspec._nn.probing import trainable
+from skunderspec._nn.user_modules import call_module, module_dtype
+from skunderspec.losses._member_penalties import DenseGradients, FactoredGradients
+
+NO_GRADIENTS = (
+    "Token ids, mappings and Datasets have no input gradients. To see what a member relies on, "
+    "use diagnose(...).top_rows()."
+)
 
 
 class StackedMLP(nn.Module):
@@ -44,17 +50,19 @@ class StackedMLP(nn.Module):
     def __len__(self) -> int:
         return len(self.weights[0])
 
-    def subset(self, members: Sequence[int]) -> "StackedMLP":
-        weights, biases = self.layers()
-        kept = list(members)
-        return StackedMLP([w[kept].detach() for w in weights], [b[kept].detach() for b in biases])
-
     def restrict(self, mask: np.ndarray | None) -> None:
         """Let member m see only the features in ``mask[m]``, or with None all of them again."""
         first = self.weights[0]
         if self.mask is not None:
             first.data *= self.mask
         self.mask = None if mask is None else torch.tensor(mask[:, None]).to(first)
+
+    def shift(self, offsets: np.ndarray) -> None:
+        """Add (M, C) to the logits."""
+        self.biases[-1].data += torch.tensor(offsets[..., None]).to(self.biases[-1])
+
+    def read(self, batch: Batch) -> Tensor:
+        return batch["x"]
 
     def layers(self) -> tuple[list[Tensor], list[Tensor]]:
         first, *later = self.weights.parameters()
@@ -72,12 +80,12 @@ class StackedMLP(nn.Module):
         *hidden, logits = _layer_outputs(x, weights, biases)
         if len(hidden) == logits.shape[1] == 1:
             # With the last layer folded into the first, the factor per row needs no backward pass.
-            return logits.mT, FactoredGradients(_slopes(hidden[0]).mT, weights[1].mT * weights[0])
+            return logits.mT, FactoredGradients(slopes_of(hidden[0]).mT, weights[1].mT * weights[0])
         sensitivity = _score_weights(logits.mT, classes).mT
         for weight, output in zip(weights[:0:-1], hidden[::-1], strict=True):
             # With one output the product is a broadcast, and much quicker as one.
             carried = weight.mT * sensitivity if weight.shape[1] == 1 else weight.mT @ sensitivity
-            sensitivity = carried * _slopes(output)
+            sensitivity = carried * slopes_of(output)
         return logits.mT, FactoredGradients(sensitivity.expand(-1, -1, len(x)).mT, weights[0])
 
 
@@ -93,7 +101,7 @@ def _layer_outputs(x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> li
     return outputs
 
 
-def _slopes(outputs: Tensor) -> Tensor:
+def slopes_of(outputs: Tensor) -> Tensor:
     """The activation's derivative, which is piecewise constant."""
     return outputs.detach().sign().clamp_(min=NEGATIVE_SLOPE)
 
@@ -111,54 +119,55 @@ def _score_weights(logits: Tensor, classes: Tensor | None) -> Tensor:
 class ModuleStack(nn.Module):
     """Copies of a user's module. A feature that a member may not see is replaced by its mean."""
 
+    means: Tensor | None  # shaped like one row; None for inputs that only the module can read
     mask: Tensor | None
-    means: Tensor
+    offsets: Tensor | None  # added to the logits
 
-    def __init__(self, members: Sequence[nn.Module], means: Tensor, n_outputs: int) -> None:
+    def __init__(
+        self,
+        members: Sequence[nn.Module],
+        means: np.ndarray | None,
+        n_outputs: int,
+        mixed_precision: bool = False,
+    ) -> None:
         super().__init__()
         self.members, self.n_outputs = nn.ModuleList(members), n_outputs
-        self.register_buffer("means", means.to(next(self.parameters())))  # shaped like one row
+        self.mixed_precision = mixed_precision
+        self.register_buffer("means", None if means is None else self._place(means))
         self.register_buffer("mask", None)
-
-    @classmethod
-    def random(
-        cls,
-        n_members: int,
-        module: nn.Module | Callable[[], nn.Module],
-        means: Tensor,
-        n_outputs: int,
-    ) -> Self:
-        members = [copy_module(module) for _ in range(n_members)]
-        for member in members[1:]:
-            _flip_last_layer(member)
-        return cls(members, means, n_outputs)
+        self.register_buffer("offsets", None)
 
     def __len__(self) -> int:
         return len(self.members)
 
-    def subset(self, members: Sequence[int]) -> "ModuleStack":
-        kept = [copy.deepcopy(self.members[member]) for member in members]
-        stack = ModuleStack(kept, self.means, self.n_outputs).train(self.training)
-        stack.mask = None if self.mask is None else self.mask[list(members)]
-        return stack
-
     def restrict(self, mask: np.ndarray | None) -> None:
-        self.mask = None if mask is None else torch.tensor(mask[:, None], device=self.means.device)
+        self.mask = None if mask is None else self._place(mask[:, None]).bool()
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.mask is not None:
-            x = torch.where(self.mask, x, self.means.flatten())
-        inputs = x.expand(len(self), -1, -1).unflatten(-1, self.means.shape)
-        # The clone lets a module work in place on its input.
-        logits = [
-            call_module(member, rows.clone(), self.n_outputs, binary=self.n_outputs == 1)
-            for member, rows in zip(self.members, inputs, strict=True)
-        ]
-        return torch.stack(logits)
+    def shift(self, offsets: np.ndarray) -> None:
+        self.offsets = self._place(offsets[:, None]) + (0 if self.offsets is None else self.offsets)
+
+    def read(self, batch: Batch) -> Any:
+        return batch["x"] if self.means is None else batch["x"].flatten(1)
+
+    def forward(self, x: Any) -> Tensor:
+        inputs: Any = [x] * len(self)
+        if self.means is not None:
+            x = x if self.mask is None else torch.where(self.mask, x, self.means.flatten())
+            inputs = x.expand(len(self), -1, -1).unflatten(-1, self.means.shape)
+        options = {"binary": self.n_outputs == 1, "mixed_precision": self.mixed_precision}
+        logits = torch.stack(
+            [
+                call_module(member, rows, self.n_outputs, **options)
+                for member, rows in zip(self.members, inputs, strict=True)
+            ]
+        )
+        return logits if self.offsets is None else logits + self.offsets
 
     def with_gradients(
         self, x: Tensor, classes: Tensor | None = None
     ) -> tuple[Tensor, DenseGradients]:
+        if self.means is None:
+            raise ValueError(NO_GRADIENTS)
         # cuDNN's recurrent layers have no double backward, and no backward at all in evaluation.
         recurrent = any(isinstance(layer, nn.RNNBase) for layer in self.modules())
         with (
@@ -172,12 +181,15 @@ class ModuleStack(nn.Module):
             (gradients,) = torch.autograd.grad(score, inputs, create_graph=self.training)
         return logits, DenseGradients(gradients)
 
+    def _place(self, values: np.ndarray) -> Tensor:
+        device = next(self.parameters()).device
+        return torch.tensor(values, dtype=module_dtype(self), device=device)
 
-def _flip_last_layer(module: nn.Module) -> None:
-    """Random signs set copies apart, and leave a pretrained module's earlier layers as they are."""
-    trainable = [p for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p)]
-    matrices = [parameter for parameter in trainable if parameter.ndim > 1] or trainable
-    for last in matrices[-1:]:
+
+def set_apart(module: nn.Module) -> None:
+    """Flip signs in the last layer, which leaves a pretrained module's earlier ones as they are."""
+    weights = trainable(module)
+    for last in ([weight for weight in weights if weight.ndim > 1] or weights)[-1:]:
         last.data *= 2 * torch.randint_like(last, 2) - 1
 
 

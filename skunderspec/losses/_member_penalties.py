@@ -120,18 +120,24 @@ def squared_cosines(gram: Tensor) -> Tensor:
     return gram.square() * inverse * inverse.unsqueeze(1)
 
 
+def cosines_and_derivative(gram: Tensor) -> tuple[Tensor, Tensor]:
+    """The sum of cos² over the pairs m ≠ n, and half its derivative in the inner products."""
+    inverse = (gram.diagonal().T.contiguous() + _TINY).reciprocal_()
+    half_derivative = (gram * inverse).mul_(inverse.unsqueeze(1))
+    half_derivative.diagonal().zero_()
+    per_member = (half_derivative * gram).sum(dim=1)
+    half_derivative.diagonal().sub_((per_member * inverse).T)
+    return per_member.sum(dim=0), half_derivative
+
+
 class _SumOfSquaredCosines(torch.autograd.Function):
-    """Over the pairs m ≠ n. Autograd would make ten arrays of (M, M, B), where this makes three."""
+    """Autograd would make ten arrays of (M, M, B), where this makes three."""
 
     @staticmethod
     def forward(context: Any, gram: Tensor) -> Tensor:
-        inverse = (gram.diagonal().T.contiguous() + _TINY).reciprocal_()
-        half_derivative = (gram * inverse).mul_(inverse.unsqueeze(1))
-        half_derivative.diagonal().zero_()
-        per_member = (half_derivative * gram).sum(dim=1)
-        half_derivative.diagonal().sub_((per_member * inverse).T)
+        total, half_derivative = cosines_and_derivative(gram)
         context.save_for_backward(half_derivative)
-        return per_member.sum(dim=0)
+        return total
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> Tensor:

@@ -1,0 +1,82 @@
+"""A bounded sample of the rows, on which the structure of the data is studied."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import sparse
+
+from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows
+from skunderspec._nn.runtime import draw_seed
+from skunderspec._nn.scaling import Scaling
+from skunderspec.diversity._task import MemberTask, flatten_rows
+from skunderspec.diversity._unlabeled import Unlabeled
+from skunderspec.diversity._unmixing import Unmixing
+from skunderspec.manifold import intrinsic_dimension
+
+MAX_ROWS, MIN_ROWS, MAX_CELLS = 60_000, 1_000, 2**24
+
+
+@dataclass(frozen=True)
+class RowSample:
+    """Flat, scaled float32 rows in random order. Sparse ones stay sparse, and are not centred."""
+
+    X: Matrix
+    y: np.ndarray
+    unlabeled: Matrix | None  # the reserved rows first
+    n_reserved: int
+    index: np.ndarray  # where the rows of X came from
+    scaling: Scaling
+    seed: int
+
+    @classmethod
+    def draw(cls, task: MemberTask, unlabeled: Unlabeled | None, scaling: Scaling) -> Self:
+        rows, generator = task.rows, task.trainer.generator
+        size = min(MAX_ROWS, max(MIN_ROWS, MAX_CELLS // len(scaling.mean)))
+        index = rows.index[torch.randperm(len(rows), generator=generator)[:size].numpy()]
+        others, n_reserved, keep_sparse = None, 0, sparse.issparse(rows.X)
+        if unlabeled is not None:
+            chosen = np.concatenate([unlabeled.reserved, unlabeled.fitted[:size]])
+            others = _scaled(unlabeled.X, chosen, scaling, keep_sparse)
+            n_reserved = len(unlabeled.reserved)
+        X, y = _scaled(rows.X, index, scaling, keep_sparse), rows.columns["y"][index]
+        return cls(X, y, others, n_reserved, index, scaling, draw_seed(generator))
+
+    @property
+    def origin(self) -> np.ndarray:
+        """Where the mean of X lies among the sampled rows."""
+        return self.scaling.mean * self.scaling.gain * sparse.issparse(self.X)
+
+    def unmixed(self, unmixing: Unmixing) -> Self:
+        basis, origin = unmixing.basis.astype(np.float32), self.origin.astype(np.float32)
+        X, others = (
+            r if r is None else r @ basis - origin @ basis for r in (self.X, self.unlabeled)
+        )
+        scaling = Scaling(np.zeros(X.shape[1]), np.ones(X.shape[1]), float(X.var(axis=0).sum()))
+        return replace(self, X=X, unlabeled=others, scaling=scaling)
+
+    def pooled(self) -> Matrix:
+        """Labelled and unlabeled rows together: the data whose manifold is learnt."""
+        return self.X if self.unlabeled is None else stack_rows(self.X, self.unlabeled)
+
+    @cached_property
+    def dimension(self) -> int:
+        """That manifold's intrinsic dimension."""
+        if len(self.index) < 3:
+            return 1
+        return max(1, round(intrinsic_dimension(self.pooled(), random_state=self.seed)))
+
+
+def stack_rows(first: Matrix, second: Matrix) -> Matrix:
+    return (sparse.vstack if sparse.issparse(first) else np.vstack)([first, second])
+
+
+def _scaled(X: Matrix, index: np.ndarray, scaling: Scaling, keep_sparse: bool) -> Matrix:
+    if keep_sparse:
+        return (sparse.csr_array(X[index]) @ sparse.diags_array(scaling.gain)).astype(np.float32)
+    scaled = np.empty((len(index), len(scaling.mean)), dtype=np.float32)
+    for part in chunk_slices(*scaled.shape):
+        scaled[part] = scaling.apply(flatten_rows(read_rows(X, index[part])))
+    return scaled
