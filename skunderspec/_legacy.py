@@ -73,7 +73,6 @@ def _add_the_plan(state: State) -> None:
     for networks in members, masks.get("source", members):
         _unstack_modules(networks)
     (mean, gain, spreads), _ = state.pop("_columns"), state.pop("_gain")
-    state["_trained"] = {"_skunderspec_kind": "trained members", "members": members, "masks": masks}
     state["_features"] = {
         "_skunderspec_kind": "features",
         "statistics": {
@@ -87,7 +86,7 @@ def _add_the_plan(state: State) -> None:
         "group_names": state.pop("_group_names"),
         "group_labels": state.pop("_group_labels"),
     }
-    state["_plan"] = {
+    plan = {
         "_skunderspec_kind": "member plan",
         "independence": state["independence_"],
         "n_members": state["n_estimators_"],
@@ -96,7 +95,16 @@ def _add_the_plan(state: State) -> None:
         "scaling": members["scaling"],
         "groups": state["_features"]["group_labels"],
     }
-    state.update(cues_=None, _schedule=None, _seen=np.zeros(0, dtype=np.int64))
+    state["cues_"] = None
+    state["_fit"] = {
+        "_skunderspec_kind": "ensemble fit",
+        "plan": plan,
+        "schedule": None,
+        "members": members,
+        "masks": masks,
+        "combination": state.pop("_combination"),
+        "seen": np.zeros(0, dtype=np.int64),
+    }
 
 
 # By the name of a public class. Each edits a state in which every helper is a plain dict.

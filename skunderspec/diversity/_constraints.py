@@ -82,7 +82,9 @@ def _on_unlabeled(
     totals = np.bincount(rows.columns["y"], rows.columns["weight"], task.n_classes) + 1e-9
     batches = task.batches(replace(rows, X=unlabeled.X, index=unlabeled.fitted, columns={}))
     penalty = PredictionIndependenceLoss(totals).to(rows.device)
-    return PredictionIndependence(batches, penalty, reader and _placed_reader(reader, task))
+    return PredictionIndependence(
+        batches, penalty, _placed_reader(reader, task) if reader else None
+    )
 
 
 def _placed_reader(reader: CueReader, task: MemberTask) -> Callable[[Tensor], Tensor]:

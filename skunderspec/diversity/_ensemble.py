@@ -19,6 +19,7 @@ from skunderspec._nn.module_inputs import ModuleInputs
 from skunderspec._nn.runtime import training_device
 from skunderspec._nn.settings import NETWORK_RULES, Settings
 from skunderspec._nn.training import Trainer
+from skunderspec._nn.wild_cells import without_wild_rows
 from skunderspec._parameters import (
     AUTO,
     BOOLEAN,
@@ -30,15 +31,13 @@ from skunderspec._parameters import (
     one_of,
 )
 from skunderspec._validation import check_labels, check_sample_weight, encode_labels, find_classes
-from skunderspec.diversity._combination import fit_combination
-from skunderspec.diversity._constraints import MANIFOLD, build_objective
-from skunderspec.diversity._cues import MAX_MEMBERS, Cues, RowSample, find_cues
+from skunderspec.diversity._constraints import MANIFOLD
+from skunderspec.diversity._cues import MAX_MEMBERS, Cues
 from skunderspec.diversity._diagnosis import Diagnosis, assess, input_names
 from skunderspec.diversity._features import Features
-from skunderspec.diversity._fitting import Trained, fit_baseline, fit_members
 from skunderspec.diversity._member_classifier import MemberClassifier
 from skunderspec.diversity._members import Members, to_probabilities
-from skunderspec.diversity._plan import MemberPlan, Request, make_plan
+from skunderspec.diversity._plan import Request
 from skunderspec.diversity._selection import SCORING, Judge, merge_best, most_telling_rows, ranked
 from skunderspec.diversity._side_inputs import (
     FEATURE_GROUPS,
@@ -47,11 +46,10 @@ from skunderspec.diversity._side_inputs import (
     warn_of_scale,
 )
 from skunderspec.diversity._stacks import NO_GRADIENTS
+from skunderspec.diversity._stages import Fit, run_stages
 from skunderspec.diversity._task import MemberTask, Schedule
-from skunderspec.diversity._unlabeled import Unlabeled, unseen_rows
-from skunderspec.diversity._warnings import warn_if_out_of_domain, warn_if_untrained
-
-_MAX_COMBINATION_ROWS, _MAX_COSTLY_ROWS = 10_000, 1_000
+from skunderspec.diversity._unlabeled import unseen_rows
+from skunderspec.diversity._warnings import warn_if_out_of_domain
 
 
 class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
@@ -207,10 +205,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     cues_: Cues | None
     baseline_: MemberClassifier
     _features: Features | None  # None for token ids, mappings and Datasets
-    _plan: MemberPlan
-    _schedule: Schedule | None
-    _trained: Trained
-    _seen: np.ndarray  # fingerprints of the unlabeled rows that the members were fitted on
+    _fit: Fit
 
     def __init__(
         self,
@@ -317,8 +312,12 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         weights = check_sample_weight(sample_weight, X.shape[0])
         if isinstance(X, ModuleInputs):
             request.refuse_gradients(self.feature_groups)
+        elif self.module is None:
+            weights = without_wild_rows(X, weights, getattr(self, "feature_names_in_", None))
         if not is_warm:
-            self._reset(X, labels, weights)
+            self.classes_ = find_classes(labels, weights)[0]
+            is_opaque = isinstance(X, ModuleInputs)
+            self._features = None if is_opaque else Features.of(X, weights, self.feature_groups)
         codes, used = np.zeros(len(labels), dtype=np.intp), np.flatnonzero(weights)
         codes[used] = encode_labels(labels[used], self.classes_, len(used))
         X_unlabeled = self._check_unlabeled(X_unlabeled, is_warm)
@@ -328,20 +327,18 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
 
         trainer = self._trainer()
         with trainer.isolated():
-            task = self._task(trainer, X, codes, weights, validation_data)
-            self._run_stages(request, task, X_unlabeled, is_warm)
-            self._combine(task)
-            vars(self).pop("best_estimator_", None)
+            earlier = (self._fit, self.baseline_._network, self.cues_) if is_warm else None
+            schedule = self._fit.schedule if is_warm else None
+            task = self._task(trainer, X, codes, weights, schedule, validation_data)
+            fit, baseline, self.cues_ = run_stages(
+                request, task, self._features, X_unlabeled, self.device, earlier
+            )
+            self._keep(fit, baseline)
+            self.__dict__.pop("best_estimator_", None)
             if judge is not None:
                 self.best_estimator_ = self._choose(judge, task)
         self._record(trainer)
         return self
-
-    def _reset(self, X: Matrix, labels: np.ndarray, weights: np.ndarray) -> None:
-        self.classes_ = find_classes(labels, weights)[0]
-        is_opaque = isinstance(X, ModuleInputs)
-        self._features = None if is_opaque else Features.of(X, weights, self.feature_groups)
-        self._schedule, self._seen = None, np.zeros(0, dtype=np.int64)
 
     def _check_unlabeled(self, X_unlabeled: Any, is_warm: bool) -> Matrix | None:
         if X_unlabeled is not None:
@@ -360,62 +357,31 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         return Trainer(Settings.of(self), self._make_generator(), device, len(self.classes_))
 
     def _task(
-        self, trainer: Trainer, X: Matrix, y: np.ndarray, weights: np.ndarray, own_rows: Any = None
+        self,
+        trainer: Trainer,
+        X: Matrix,
+        y: np.ndarray,
+        weights: np.ndarray,
+        earlier: Schedule | None,
+        own_rows: Any = None,
     ) -> MemberTask:
         validation = None
         if own_rows is not None:
             validation = self._labelled(*unpack_validation_data(own_rows)[:2], "validation_data")
-        statistics = self._features and self._features.statistics
+        statistics = self._features.statistics if self._features else None
         return MemberTask.prepare(
-            trainer, X, y, weights, statistics, validation=validation, earlier=self._schedule
+            trainer, X, y, weights, statistics, validation=validation, earlier=earlier
         )
 
-    def _run_stages(
-        self, request: Request, task: MemberTask, X_unlabeled: Matrix | None, is_warm: bool
-    ) -> None:
-        generator, features = task.trainer.generator, self._features
-        unlabeled = (
-            None if X_unlabeled is None else Unlabeled.split(X_unlabeled, generator, self._seen)
-        )
-        sample = features and RowSample.draw(task, unlabeled, features.statistics)
-        baseline = fit_baseline(task, self.baseline_._network if is_warm else None)
-        if is_warm:
-            plan = self._plan.continued(request)
-        else:
-            groups = None if features is None else features.group_labels
-            found, self.cues_ = find_cues(
-                task, sample, unlabeled, request.independence, groups, request.keeps_columns
-            )
-            plan = make_plan(request, task, sample, found)
-        task = task.with_scaling(plan.scaling)
-        objective = build_objective(request, plan, task, sample, unlabeled)
-        self._trained = fit_members(
-            request, plan, task, objective, self._trained if is_warm else None
-        )
-
-        self.baseline_ = MemberClassifier._from(self, baseline, ())
-        self._plan, self._schedule = plan, task.schedule
-        self.n_estimators_, self.independence_ = plan.n_members, plan.independence
-        self.independence_weight_ = plan.independence_weight
-        self.manifold_weight_ = plan.manifold_weight
-        if plan.independence == "prediction" and unlabeled is not None:
-            self._seen = unlabeled.fingerprints_after(self._seen)
-
-    def _combine(self, task: MemberTask) -> None:
-        limit = _MAX_COMBINATION_ROWS if self._features else _MAX_COSTLY_ROWS
-        rows = task.rows.index[:: -(-len(task.rows) // limit)]
-        X, y, weights = task.rows.X[rows], *(task.rows.columns[n][rows] for n in ("y", "weight"))
-        members, baseline = (
-            m.logits(X, self.device) for m in (self._members, self.baseline_._network)
-        )
-        self._combination = fit_combination(members, baseline[0], y, weights)
-        warn_if_untrained(
-            to_probabilities(members), to_probabilities(baseline), y, weights, self.cues_
-        )
+    def _keep(self, fit: Fit, baseline: Members) -> None:
+        self._fit, self.baseline_ = fit, MemberClassifier._from(self, baseline, ())
+        self.n_estimators_, self.independence_ = fit.plan.n_members, fit.plan.independence
+        self.independence_weight_ = fit.plan.independence_weight
+        self.manifold_weight_ = fit.plan.manifold_weight
 
     @property
     def _members(self) -> Members:
-        return self._trained.members
+        return self._fit.members
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Combine the members, or use ``best_estimator_`` if the fit chose one.
@@ -436,10 +402,10 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         if hasattr(self, "best_estimator_"):
             return self.best_estimator_._probabilities(X)
         chunks = self._members.logit_chunks(X, self.device)
-        combined = np.concatenate([self._combination.probabilities(chunk) for chunk in chunks])
-        if not self._combination.baseline_share:
+        combined = np.concatenate([self._fit.combination.probabilities(chunk) for chunk in chunks])
+        if not self._fit.combination.baseline_share:
             return combined
-        return self._combination.mix(combined, self.baseline_._probabilities(X))
+        return self._fit.combination.mix(combined, self.baseline_._probabilities(X))
 
     def predict(self, X: Any) -> np.ndarray:
         """Give the most probable label under :meth:`predict_proba`, of shape (n_samples,)."""
@@ -584,11 +550,11 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         codes = encode_labels(y, self.classes_, X.shape[0])
         weights, trainer = check_sample_weight(sample_weight, X.shape[0]), self._trainer().trial()
         with trainer.isolated():
-            return self._choose(judge, self._task(trainer, X, codes, weights))
+            return self._choose(judge, self._task(trainer, X, codes, weights, self._fit.schedule))
 
     def _choose(self, judge: Judge, task: MemberTask | None = None) -> MemberClassifier:
         pool = [judge.assess(self.member(m)) for m in range(self.n_estimators_)]
-        if task is not None and (masks := self._trained.masks) is not None:
+        if task is not None and (masks := self._fit.masks) is not None:
             pool = merge_best(pool, masks, task, judge, partial(MemberClassifier._from, self))
         baseline = MemberClassifier._from(self, self.baseline_._network, ())
         return ranked([judge.assess(baseline), *pool])[0].model
@@ -671,10 +637,10 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             baseline,
             y,
             outside,
-            is_unseen=unseen_rows(others, self._seen),
+            is_unseen=unseen_rows(others, self._fit.seen),
             tolerance=tolerance,
             min_disagreement=min_disagreement,
-            reliance=features and features.reliance(self._members, X, self.device),
+            reliance=features.reliance(self._members, X, self.device) if features else None,
             feature_names=names,
             classes=self.classes_.tolist(),
         )

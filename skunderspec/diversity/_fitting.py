@@ -1,12 +1,9 @@
 """The third stage of a fit: training the baseline, and the members as the plan says."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy.special import logit
 
 from skunderspec._nn.training import Objective
-from skunderspec._saving import stored
 from skunderspec.diversity._cues import Grouping
 from skunderspec.diversity._masks import Masks, find_masks
 from skunderspec.diversity._members import Members, to_probabilities
@@ -20,13 +17,6 @@ _WARM_UP_SHARE = 0.25
 _RARE, _MAX_ROWS_FOR_RATES = 0.05, 100_000
 
 
-@stored("trained members")
-@dataclass(frozen=True)
-class Trained:
-    members: Members
-    masks: Masks | None  # None if X has no features to divide
-
-
 def fit_baseline(task: MemberTask, earlier: Members | None) -> Members:
     network = task.new_networks(1)
     task.train(network if earlier is None else earlier.restore(network), unconstrained, "baseline")
@@ -38,26 +28,27 @@ def fit_members(
     plan: MemberPlan,
     task: MemberTask,
     objective: Objective,
-    earlier: Trained | None,
-) -> Trained:
+    earlier: Members | None,
+    earlier_masks: Masks | None,
+) -> tuple[Members, Masks | None]:
     """Algorithm 1 of the paper. A fit that continues repeats only its last stage."""
     networks, share = task.new_networks(plan.n_members), 1.0
     if earlier is not None:
-        earlier.members.restore(networks)
+        earlier.restore(networks)
     elif plan.first_groups is not None and plan.groups is not None:
         networks.restrict(Grouping(plan.groups).masks(plan.first_groups))
         task.train(networks, unconstrained, "warm-up", share := _WARM_UP_SHARE)
         networks.restrict(None)
 
     fine_tunes = request.fine_tune and plan.independence != "prediction"
-    masks = earlier.masks if earlier is not None and fine_tunes else None
+    masks = earlier_masks if fine_tunes else None
     if masks is None:
         task.train(networks, objective, "diversity", share)
     if masks is None and task.statistics is not None:
         masks = find_masks(plan, task, networks, request.per_row_masks)
     if masks is not None and fine_tunes:
         masks.train(task, networks, [[member] for member in range(len(networks))], "fine-tuning")
-    return Trained(finish(task, networks), masks)
+    return finish(task, networks), masks
 
 
 def finish(task: MemberTask, networks: Networks) -> Members:

@@ -117,7 +117,7 @@ def make_plan(
         grouping, first_groups = _share_out(grouping, found.strengths, n_members)
     elif grouping is not None and grouping.links is not None:
         grouping = None  # only groups that the user named bind the other kinds
-    scaling, groups = found.unmixing or task.rows.scaling, grouping and grouping.labels
+    scaling, groups = found.unmixing or task.rows.scaling, grouping.labels if grouping else None
     plan = MemberPlan(
         independence, n_members, *weights, scaling, groups, first_groups, found.reader
     )

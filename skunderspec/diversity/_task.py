@@ -127,7 +127,7 @@ class MemberTask:
             modules = [_build(self.trainer) for _ in range(n_members)]
             for module in modules[1:]:
                 set_apart(module)
-            means = self.statistics and self.statistics.mean.reshape(self.rows.row_shape)
+            means = self.statistics.mean.reshape(self.rows.row_shape) if self.statistics else None
             networks = ModuleStack(modules, means, n_outputs, settings.mixed_precision)
         networks.restrict(mask)
         return networks

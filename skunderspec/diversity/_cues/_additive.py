@@ -106,8 +106,8 @@ class AdditiveModel:
             posteriors[np.argmax(likelihoods)],
             softmax(np.divide(likelihoods, _NEAR_BEST)),
         )
-        mean = sum(s * self._aligned(p, best) for s, p in zip(shares, posteriors, strict=True))
-        last = self._maximise(mean)
+        aligned = np.stack([self._aligned(posterior, best) for posterior in posteriors])
+        last = self._maximise(np.tensordot(shares, aligned, 1))
         projection = self.ridge.basis @ last.coef
         offsets = last.offsets + np.log(self._independent(self._prior))
         reader = CueReader(

@@ -51,9 +51,8 @@ class RowSample:
 
     def unmixed(self, unmixing: Unmixing) -> Self:
         basis, origin = unmixing.basis.astype(np.float32), self.origin.astype(np.float32)
-        X, others = (
-            r if r is None else r @ basis - origin @ basis for r in (self.X, self.unlabeled)
-        )
+        X = self.X @ basis - origin @ basis
+        others = None if self.unlabeled is None else self.unlabeled @ basis - origin @ basis
         scaling = Scaling(np.zeros(X.shape[1]), np.ones(X.shape[1]), float(X.var(axis=0).sum()))
         return replace(self, X=X, unlabeled=others, scaling=scaling)
 
