@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from skunderspec.calibration import ModelAdapter
+from skunderspec.exceptions import DataScaleWarning
 from tests import cases
 from tests.cases import each, fit, fitted_output, output, site_data
 
@@ -168,6 +169,16 @@ def test_the_scale_of_a_column_changes_nothing(case):
     expected = fitted_output(case.make(**fixed), X, Y, SITES)
     awkward = X * [1, 1e6, 1, 1e-6, 1, 1] + [0, 0, 1e6, 0, 0, 0]
     assert_allclose(fitted_output(case.make(**fixed), awkward, Y, SITES), expected, atol=1e-4)
+
+
+@each([cases.REWEIGHTED, cases.VAE])
+def test_a_row_with_a_wild_cell_is_left_out_and_its_column_named(case):
+    spoiled = pd.DataFrame(X, columns=NAMES)
+    spoiled.loc[7, "d"] = 99999
+    with pytest.warns(DataScaleWarning, match="Column 'd'"):
+        found = output(fit(case.make(), spoiled, Y, SITES), spoiled)
+    expected = fitted_output(case.make(), X, Y, SITES, sample_weight=np.arange(len(Y)) != 7)
+    assert_allclose(found[8:], expected[8:], atol=1e-5)
 
 
 def first_column(X):

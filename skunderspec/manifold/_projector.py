@@ -19,6 +19,7 @@ from skunderspec._nn.runtime import make_generator, training_device
 from skunderspec._nn.scaling import Scaling, fit_scaling
 from skunderspec._nn.settings import NETWORK_RULES, Settings, resolve
 from skunderspec._nn.training import Trainer
+from skunderspec._nn.wild_cells import without_wild_rows
 from skunderspec._parameters import AUTO, NONE, Rule, fit_method, integer, one_of
 from skunderspec._saving import Saved
 from skunderspec._validation import check_sample_weight
@@ -159,6 +160,8 @@ class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         """
         X = check_inputs(self, X, reset=True, min_rows=2)
         weights = check_sample_weight(sample_weight, X.shape[0])
+        if self.method == "vae":
+            weights = without_wild_rows(X, weights, getattr(self, "feature_names_in_", None))
         rng = check_random_state(self.random_state)
         rows = sample_rows(np.flatnonzero(weights), self.max_samples, rng)
         shares = np.bincount(rows, weights[rows] / weights[rows].sum(), minlength=X.shape[0])

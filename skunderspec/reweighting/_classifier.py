@@ -17,6 +17,7 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skunderspec._columns import check_number_columns, naming_text_columns
+from skunderspec._nn.wild_cells import without_wild_rows
 from skunderspec._parameters import N_JOBS, NONE, RANDOM_STATE, Rule, fit_method
 from skunderspec._rows import count_rows, take_rows
 from skunderspec._saving import Saved
@@ -76,7 +77,8 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
     estimator : classifier or None, default=None
         Any classifier whose ``fit`` takes ``sample_weight``, or a Pipeline that ends in one. The
         earlier steps of a Pipeline are fitted once, on all rows, and only the last is reweighted.
-        None is a logistic regression on standardised features, with ``C = 5 / n_features``.
+        None is a logistic regression on standardised features, with ``C = 5 / n_features``. It
+        leaves out a row with a wild value, such as 99999, with a ``DataScaleWarning``.
     n_jobs : int or None, default=None
         How many of the 4 folds are fitted at once. None is 1, and -1 uses every core.
     random_state : int, RandomState or None, default=None
@@ -197,6 +199,9 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         X = self._check_rows(X, reset=True)
         labels = check_labels(y, count_rows(X))
         all_weights = check_sample_weight(sample_weight, len(labels))
+        if self.estimator is None:
+            names = getattr(self, "feature_names_in_", None)
+            all_weights = without_wild_rows(X, all_weights, names)
         self.classes_, codes = find_classes(labels, all_weights)
         self.environments_, environments = check_groups(groups, all_weights)
 
