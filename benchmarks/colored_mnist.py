@@ -98,6 +98,10 @@ def measure(seed: int) -> pd.DataFrame:
             "selected by accuracy": scores[results["mean_test_accuracy"].argmax()],
             "oracle selection": scores.max(),
         }
+    default = CLOvEClassifier(random_state=seed).fit(
+        X[train], data.y[train], groups=data.groups[train]
+    )
+    table["CLOvE, defaults"] = {"fixed settings": 100 * default.score(X_test, data.y_test)}
     runs = pd.DataFrame.from_dict(table, orient="index")
     show(f"Seed {seed}", runs)
     return runs

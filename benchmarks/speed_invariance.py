@@ -2,7 +2,8 @@
 
 The network has two hidden layers of 128. A step is the estimator's own: drawing the batch, the
 forward and backward passes, and Adam's update. Its time is the difference between a long fit and a
-short one, which cancels the cost of setting up.
+short one, which cancels the cost of setting up. A default fit, trials included, costs at most
+twice a fit with a given weight, and less than that where the plain model shows no shortcut.
 """
 
 import warnings
@@ -13,8 +14,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks._report import best_times, show
-from skunderspec import CLOvEClassifier
-from skunderspec.exceptions import CollapseWarning
+from skunderspec import CLOvEClassifier, CLOvERegressor, datasets
 
 N_FEATURES = 32
 ROWS = 4096
@@ -34,13 +34,13 @@ def step_seconds(
     def fit(n_steps: int, **changes: Any) -> None:
         model = CLOvEClassifier(
             hidden_layer_sizes=(128, 128),
+            penalty_weight=batch_size / 10,
             shared_weight=0.0,  # a single stage, of the same cost a step
             batch_size=batch_size,
             max_iter=n_steps,
             random_state=0,
-            **changes,
         )
-        model.fit(X, y, groups=groups)
+        model.set_params(**changes).fit(X, y, groups=groups)
 
     extra_steps = max(4, 250_000 // batch_size)
     jobs = [partial(fit, n, **changes) for changes in settings for n in (1, 1 + extra_steps)]
@@ -69,8 +69,27 @@ def with_larger_batches() -> pd.DataFrame:
     return table.assign(**{"ms": 1000 * seconds, "relative cost per row": per_row / per_row[0]})
 
 
+def cost_of_the_trials() -> pd.DataFrame:
+    tasks = {
+        "two-bit": (CLOvEClassifier, datasets.make_two_bit),
+        "linear-Gaussian": (CLOvEClassifier, datasets.make_linear_gaussian_classification),
+        "regression": (CLOvERegressor, datasets.make_linear_gaussian_regression),
+    }
+    table = {}
+    for name, (kind, make_data) in tasks.items():
+        data = make_data(random_state=100)
+        shuffled = np.random.default_rng(100).permutation(data.groups)
+        for title, groups in [("shortcut", data.groups), ("shuffled environments", shuffled)]:
+            models = kind(penalty_weight=len(groups) / 10, random_state=0), kind(random_state=0)
+            jobs = (partial(model.fit, data.X, data.y, groups=groups) for model in models)
+            given, default = best_times(*jobs, repeats=2)
+            table[name, title] = {"given weight, s": given, "default / given": default / given}
+    return pd.DataFrame(table).T
+
+
 def main() -> None:
-    warnings.simplefilter("ignore", CollapseWarning)  # the fits are too short to learn anything
+    warnings.simplefilter("ignore", UserWarning)  # some fits are too short to learn anything
+    show("A whole fit", cost_of_the_trials())
     show(f"One step, 2 environments of {ROWS:,} rows", against_a_plain_step())
     show(
         "A CLOvE step at ten times the size (target: the same cost per row)", with_larger_batches()

@@ -27,7 +27,7 @@ METHODS = {
     "ERM": CLOvEClassifier(penalty_weight=0),
     "IRMv1, weight 100": MultiEnvironmentClassifier("irm", penalty_weight=100),
     "IRMv1, weight 10,000": MultiEnvironmentClassifier("irm", penalty_weight=10_000),
-    "CLOvE, Laplacian": CLOvEClassifier(kernel="laplacian"),
+    "CLOvE, Laplacian, weight 10,000": CLOvEClassifier(kernel="laplacian", penalty_weight=10_000),
     "CLOvE": CLOvEClassifier(),
 }
 

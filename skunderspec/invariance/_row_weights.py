@@ -4,6 +4,7 @@ Rows have a column "weight" for the first and "repeats" for the second. A row of
 still one draw, so the sampling noise follows the effective number of rows, not the total weight.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,6 @@ import pandas as pd
 from scipy.stats import chi2
 
 from skunderspec._nn.batching import Rows
-from skunderspec._nn.inputs import Matrix
 
 # Beyond a few columns rows seldom repeat, and looking would cost more than it saves.
 _MERGE_FEATURES = 16
@@ -43,7 +43,7 @@ def count_draws(rows: Rows) -> Rows:
     weights = weights / min(1.0, weights.mean())
     is_table = False
     if np.ptp(weights) and _may_repeat(rows):
-        n_patterns = _kinds(rows.X[rows.index]).max() + 1
+        n_patterns = _kinds(rows.X[rows.index].T).max() + 1
         is_table = 2 * n_patterns <= len(rows) == _labelled_kinds(rows).max() + 1
     return with_weights(rows, weights, weights if is_table else 1.0)
 
@@ -64,7 +64,8 @@ def merge_repeated_rows(rows: Rows) -> Rows:
     kinds, (weights, repeats) = _labelled_kinds(rows), columns_of(rows, "weight", "repeats")
     totals = np.bincount(kinds, weights)
     repeats = 1 / np.bincount(kinds, np.square(weights / totals[kinds]) / repeats)
-    first = replace(rows, index=rows.index[np.unique(kinds, return_index=True)[1]])
+    is_new = np.diff(np.maximum.accumulate(kinds), prepend=-1) > 0
+    first = replace(rows, index=rows.index[is_new])
     return with_weights(first, totals, repeats)
 
 
@@ -115,15 +116,18 @@ def _may_repeat(rows: Rows) -> bool:
         return False
     if X.shape[1] > _MERGE_FEATURES or len(rows) > _MERGE_ROWS:
         return False
-    kinds = _kinds(X[rows.index[:: -(-len(rows) // _ROWS_TO_GLANCE_AT)]])
+    kinds = _kinds(X[rows.index[:: -(-len(rows) // _ROWS_TO_GLANCE_AT)]].T)
     return bool(kinds.max() + 1 < len(kinds))
 
 
 def _labelled_kinds(rows: Rows) -> np.ndarray:
-    return _kinds(np.column_stack([*columns_of(rows, "environment", "y"), rows.X[rows.index]]))
+    return _kinds([*columns_of(rows, "environment", "y"), *rows.X[rows.index].T])
 
 
-def _kinds(values: Matrix) -> np.ndarray:
+def _kinds(columns: Iterable[np.ndarray]) -> np.ndarray:
     """Equal rows get equal numbers, from 0 in the order of their first appearance."""
-    table = pd.DataFrame(values, dtype=np.float64)
-    return table.groupby(list(table), sort=False).ngroup().to_numpy()
+    kinds = np.zeros(1, dtype=np.int64)
+    for column in columns:
+        codes, values = pd.factorize(column.astype(np.float64))
+        kinds = pd.factorize(kinds * len(values) + codes)[0]
+    return kinds
