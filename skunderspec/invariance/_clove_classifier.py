@@ -103,7 +103,8 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
     evidence_ : DataFrame or None
         The reasons, with a row for each trial model. ``p_value`` tests that its calibration is
         the same in all environments, prevalence aside. ``differences`` and ``skill`` are shares
-        of the plain model's, and ``passed`` tells whether the row speaks for a shortcut.
+        of the plain model's. ``collapsed`` marks a model that the penalty shrank towards a
+        constant, and ``passed`` one that speaks for a shortcut.
     penalty_weight_ : float
         The weight that was used.
     coef_, intercept_ : ndarray of shape (n_logits, n_features) and (n_logits,)

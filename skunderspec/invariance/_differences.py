@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import orth
 from scipy.special import entr, log_softmax
 from scipy.stats import chi2
 
@@ -181,7 +182,9 @@ def _compare(scores: Sequence[_Score], skill: float) -> Differences:
     damping = (unit + 1e-6 * unit.sum() + _TINY)[:, None, None] * _DAMPING
     whiten = np.linalg.inv(np.linalg.cholesky(variance + damping))
     gradient, noise = whiten @ gradient[..., None], whiten @ variance @ whiten.transpose(0, 2, 1)
-    shared = np.linalg.qr(np.concatenate(whiten @ information)).Q.reshape(information.shape)
+    # Outputs with few distinct values span fewer curves.
+    shared = orth(np.concatenate(whiten @ information), rcond=1e-6)
+    shared = shared.reshape(*information.shape[:2], shared.shape[1])
     statistic = np.square(gradient).sum() - np.square((shared * gradient).sum(axis=(0, 1))).sum()
     shared_noise = np.einsum("eji,ejk->ik", shared, noise @ shared)
     expected = np.einsum("ejj->", noise) - np.trace(shared_noise)

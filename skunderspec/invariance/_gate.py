@@ -23,9 +23,10 @@ from skunderspec.invariance._row_weights import (
     prevalence_differs,
     split_in_half,
 )
+from skunderspec.invariance._shortfall import LastLayerProbe
 from skunderspec.invariance._tasks import Classification
 
-EVIDENCE_COLUMNS = ["model", "p_value", "differences", "skill", "passed"]
+EVIDENCE_COLUMNS = ["model", "p_value", "differences", "skill", "collapsed", "passed"]
 # Of the test that the plain model's calibration differs between environments.
 _LEVEL = 0.01
 # The share of those differences that the penalised model may keep, one standard error included.
@@ -58,7 +59,9 @@ def look_for_shortcut(
         trainer = replace(trainer, settings=replace(trainer.settings, early_stopping=False))
     unseen = merge_repeated_rows(unseen)
 
-    def trial(rows: Rows, name: str, *, penalised: bool) -> tuple[Differences, dict[str, Tensor]]:
+    def trial(
+        rows: Rows, name: str, *, penalised: bool
+    ) -> tuple[Differences, bool, dict[str, Tensor]]:
         with trainer.isolated():
             learner = Learner(trainer, replace(problem, rows=rows), penalised=penalised)
             learner.stage_prefix = f"{name} trial: "
@@ -66,20 +69,22 @@ def look_for_shortcut(
                 learner.plan = replace(learner.plan, max_iter=-(-learner.plan.max_iter // 2))
             train(learner, penalised)
             found = learner.differences(_affordable(unseen, learner, rng))
-            return found, learner.release().state_dict()
+            collapsed = penalised and LastLayerProbe(learner).has_collapsed()
+            return found, collapsed, learner.release().state_dict()
 
     plain = trial(seen, "plain", penalised=False)[0]
     differs = plain.p_value < _LEVEL and plain.skill > 0
-    evidence = [_record("plain", plain.p_value, 1.0, 1.0, differs)]
+    evidence = [_record("plain", plain.p_value, 1.0, 1.0, False, differs)]
     if not differs:
         return Verdict(evidence)
     # Balancing is right where a prevalence differs by itself, and wrong where X explains it.
     for balanced in [True, False] if has_classes and prevalence_differs(seen) else [False]:
         name = "penalised, balanced" if balanced else "penalised"
-        found, weights = trial(balance_classes(seen) if balanced else seen, name, penalised=True)
+        rows = balance_classes(seen) if balanced else seen
+        found, collapsed, weights = trial(rows, name, penalised=True)
         left, skill = found.size(standard_errors=1) / plain.size(), found.skill / plain.skill
-        passed = left <= _MAX_DIFFERENCES and skill <= _MAX_SKILL
-        evidence.append(_record(name, found.p_value, left, skill, passed))
+        passed = left <= _MAX_DIFFERENCES and skill <= _MAX_SKILL and not collapsed
+        evidence.append(_record(name, found.p_value, left, skill, collapsed, passed))
         if passed:
             return Verdict(evidence, weights, balanced)
     return Verdict(evidence)

@@ -98,7 +98,7 @@ class Learner:
         if self.batches.sampled:
             self.n_batch_rows = min(self.n_batch_rows, sum(self.batches.counts))
         self.l2_factor = self.plan.alpha / (2 * self.n_rows)
-        self.stage_prefix = ""
+        self.stage_prefix, self.ran_out_of_steps = "", False
         self._held_out = []
         if validation is not None:
             self._held_out = [validation_batch(replace(validation, dtype=dtype), generator)]

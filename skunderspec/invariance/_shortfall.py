@@ -14,6 +14,8 @@ _OPTIONS = {"maxiter": 10, "maxfun": 20, "ftol": 1e-4}
 _MAX_CHANCE_GAIN = 0.05
 # With more than this for each parameter, as from a few rare events, a batch tells nothing.
 _TOO_NOISY = 0.12
+# Gains are shares of a constant's loss. The least that counts as learning, and as a clear step.
+MIN_GAIN, CLEAR_GAIN = 0.01, 0.05
 
 
 class LastLayerProbe:
@@ -31,6 +33,13 @@ class LastLayerProbe:
         else:
             self._inputs = features.T
             self._weights = features.new_zeros(len(features), len(self._outputs))
+
+    def has_collapsed(self, *, every_weight: bool = False) -> bool:
+        """Whether the gain is next to nothing, or less than half of that without the penalty."""
+        if self.gain < MIN_GAIN:
+            return True
+        best = self.best_gain(self._learner.task.loss, every_weight=every_weight)
+        return best > max(2 * self.gain, self.gain + CLEAR_GAIN)
 
     @torch.enable_grad()
     def best_gain(self, loss: Loss, *, every_weight: bool) -> float:

@@ -9,15 +9,10 @@ from skunderspec._warn import warn
 from skunderspec.exceptions import CollapseWarning, EnvironmentWarning
 from skunderspec.invariance._learner import Learner, Loss
 from skunderspec.invariance._row_weights import columns_of
-from skunderspec.invariance._shortfall import LastLayerProbe
-from skunderspec.invariance._tasks import Task
+from skunderspec.invariance._shortfall import CLEAR_GAIN, MIN_GAIN, LastLayerProbe
 
 # With fewer rows, even an environment's event rate is uncertain by more than 10 points.
 _MIN_ROWS = 100
-# A model has collapsed if it removes less than this share of a constant's loss.
-_MIN_GAIN = 0.01
-# Training has fallen short if moving the last layer would remove this share more.
-_SHORTFALL = 0.05
 
 
 def warn_of_weak_environments(rows: Rows, names: np.ndarray) -> None:
@@ -60,16 +55,17 @@ def warn_if_unfinished(learner: Learner, loss: Loss, method: str, penalty_weight
     # On one minibatch, free weights would fit the penalty's noise.
     every_weight = not (penalty_weight and learner.batches.sampled)
     best = probe.best_gain(loss, every_weight=every_weight) if may_be_short else probe.gain
-    if is_short := best > probe.gain + _SHORTFALL:
+    if is_short := best > probe.gain + CLEAR_GAIN:
         remedy = "max_iter" if learner.plan.solver == "lbfgs" else "max_iter or learning_rate_init"
         warn(
             f"Training stopped well short of convergence, after {learner.plan.max_iter} steps: "
             f"the loss on the training rows can still fall by much. Raise {remedy}.",
             ConvergenceWarning,
         )
-    if may_collapse and (
-        probe.gain < _MIN_GAIN or (not is_short and _is_shrunk(probe, learner.task, method))
-    ):
+    if not may_collapse or (is_short and probe.gain >= MIN_GAIN):
+        return
+    # The other methods drop predictive features on purpose, so only a lost scale counts for them.
+    if probe.has_collapsed(every_weight=method == "coral"):
         warn(
             f"With penalty_weight={penalty_weight:.3g} the model has collapsed: its predictions "
             "are much closer to a constant than the training rows call for. Either no feature "
@@ -77,10 +73,3 @@ def warn_if_unfinished(learner: Learner, loss: Loss, method: str, penalty_weight
             "penalty_weight, or set warm_up.",
             CollapseWarning,
         )
-
-
-def _is_shrunk(probe: LastLayerProbe, task: Task, method: str) -> bool:
-    """Whether the last layer alone would double the gain, were it not for the penalty."""
-    # The other methods drop predictive features on purpose, so only a lost scale counts for them.
-    best = probe.best_gain(task.loss, every_weight=method == "coral")
-    return best > max(2 * probe.gain, probe.gain + _SHORTFALL)

@@ -1,0 +1,87 @@
+"""The gate's statistic, against fits of a curve to each environment and under its null."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import softmax
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import log_loss
+
+from skunderspec.invariance import _differences
+from skunderspec.invariance._differences import Outcomes, class_differences, value_differences
+
+
+def environments(kind, slopes, seed, n_rows=600, sigma=0.0):
+    """Outputs that each environment's labels follow with its own slope and intercept."""
+    rng, found = np.random.default_rng(seed), []
+    for slope in slopes:
+        outputs = 1.5 * rng.normal(size=(n_rows, 3 if kind == "classes" else 1))
+        truth = slope * outputs + rng.normal(size=outputs.shape[1])
+        if kind == "classes":
+            y = (softmax(truth, axis=1).cumsum(axis=1) < rng.random((n_rows, 1))).sum(axis=1)
+        else:
+            y = truth[:, 0] + rng.logistic(size=n_rows)
+        weights = rng.lognormal(0, sigma, n_rows)
+        found.append(Outcomes(outputs, (y > 0) * 1 if kind == "binary" else y, weights, weights**2))
+    return found
+
+
+def measure(kind, rows):
+    return (value_differences if kind == "values" else class_differences)(rows)
+
+
+KINDS = pytest.mark.parametrize("kind", ["binary", "classes", "values"])
+
+
+@pytest.mark.parametrize("kind", ["binary", "values"])
+def test_undamped_it_is_the_likelihood_ratio_of_a_curve_for_each_environment(kind, monkeypatch):
+    monkeypatch.setattr(_differences, "_DAMPING", 1e-9 * np.eye(3))
+    rows = environments(kind, [0.85, 1, 1.15], seed=0, n_rows=6000)
+    outputs, y, weights, _ = map(np.concatenate, zip(*rows, strict=True))
+    sites = np.eye(3).repeat(6000, axis=0)
+    if kind == "binary":
+        curves = _differences._class_features(outputs, weights)[:, 1]
+    else:
+        curves = _differences._curves(outputs[:, 0], weights)[0]
+
+    def deviance(*blocks):
+        X = np.hstack(blocks)
+        if kind == "values":
+            return len(y) * np.log(1 - LinearRegression().fit(X, y).score(X, y))
+        model = LogisticRegression(C=1e6, solver="newton-cholesky", fit_intercept=False).fit(X, y)
+        return 2 * log_loss(y, model.predict_proba(X), normalize=False)
+
+    shared, own = deviance(sites, curves), deviance(sites, *(curves * s[:, None] for s in sites.T))
+    found = measure(kind, rows)
+    assert found.expected == pytest.approx(6, abs=1e-3)
+    assert found.statistic == pytest.approx(shared - own, rel=0.05)
+    assert found.skill == pytest.approx(deviance(sites) - shared, rel=1e-3)
+
+
+@KINDS
+@pytest.mark.parametrize("sigma", [0, 1.5], ids=["equal weights", "log-normal weights"])
+def test_the_level_holds_where_only_the_intercepts_differ(kind, sigma):
+    draws = (environments(kind, [1] * 4, seed, 300, sigma) for seed in range(100))
+    p_values = np.array([measure(kind, rows).p_value for rows in draws])
+    assert (p_values < 0.05).sum() <= 10
+    assert 0.35 < p_values.mean() < 0.65
+
+
+@KINDS
+def test_a_weaker_model_hides_its_differences_from_the_statistic_but_not_from_the_size(kind):
+    rows = environments(kind, [0.2, 0.6], seed=0, n_rows=20_000)
+    rng = np.random.default_rng(0)
+    blurred = [r._replace(outputs=r.outputs + 2 * rng.normal(size=r.outputs.shape)) for r in rows]
+    strong, weak = measure(kind, rows), measure(kind, blurred)
+    assert weak.statistic < 0.35 * strong.statistic
+    assert weak.size() > 0.5 * strong.size()
+
+
+@KINDS
+@given(seed=st.integers(0, 1000), scale=st.sampled_from([0.0, 1e-9, 1.0, 1e4]))
+def test_any_outputs_and_any_order_give_a_probability(kind, seed, scale):
+    rows = [r._replace(outputs=scale * r.outputs) for r in environments(kind, [0, 9], seed, 25)]
+    found = measure(kind, rows)
+    assert 0 <= found.p_value <= 1
+    assert measure(kind, rows[::-1]).statistic == pytest.approx(found.statistic, 0.1, 0.1)
