@@ -201,7 +201,7 @@ class EnvironmentClassifier(ClassifierMixin, EnvironmentNetwork):
         y : array-like of shape (n_samples,)
             Class labels.
         sample_weight : array-like of shape (n_samples,), default=None
-            How many times each row counts.
+            How much each row counts in the loss.
         groups : array-like of shape (n_samples,), default=None
             Each row's environment. Without it, all rows are one environment, with a warning.
         validation_data : tuple, default=None

@@ -15,8 +15,9 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
     changes between environments cannot be used without miscalibrating some of them. The method is
     from Wald, Feder, Greenfeld and Shalit, "On Calibration and Out-of-Domain Generalization".
 
-    It helps with diverse environments of thousands of rows each, and can cost accuracy
-    elsewhere. Read more in the :doc:`guide </invariance>`.
+    By default the penalty is kept only where held-out rows show a shortcut that it removes, which
+    takes thousands of rows in each environment. Otherwise the result is the plain model. Read more
+    in the :doc:`guide </invariance>`.
 
     Parameters
     ----------
@@ -43,8 +44,10 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
         Steps without the penalty, before it is switched on. A network that must first learn its
         features, from pixels for example, needs them.
     alpha : float or "auto", default="auto"
-        L2 penalty on the weights, ``alpha / (2 * n_samples)`` times their squared norm. "auto" is
-        a tenth of the total variance of the internally scaled inputs, and 0 for a ``module``.
+        L2 penalty. The mean loss gains ``alpha / (2 * n_samples) * sum(W ** 2)`` over the weight
+        matrices W, without biases; ``n_samples`` is the sum of ``sample_weight``, or the number
+        of rows if that is larger. "auto" is a tenth of the total variance of the internally
+        scaled inputs, and 0 for a ``module``.
     solver : {"auto", "lbfgs", "adam"}, default="auto"
         "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, unless there
         is an ``optimizer`` or a callback. Otherwise it is "adam", which stands for ``optimizer``
@@ -137,8 +140,8 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
     >>> from skunderspec.datasets import make_two_bit
     >>> data = make_two_bit(random_state=0)
     >>> model = CLOvEClassifier(random_state=0).fit(data.X, data.y, groups=data.groups)
-    >>> abs(model.coef_).round(1)
-    array([[1.1, 0. ]])
+    >>> model.shortcut_found_, abs(model.coef_).round(1)
+    (True, array([[1.1, 0. ]]))
     >>> print(f"{model.score(data.X_test, data.y_test):.2f}")
     0.75
     """

@@ -23,11 +23,12 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
 
     It minimises the logarithm of the root mean squared error plus ``penalty_weight`` times a
     kernel measure of miscalibration: given the prediction, the error should have mean 0, and the
-    same variance, in every environment. The method is from Wald, Feder, Greenfeld and Shalit, "On
+    same size, in every environment. The method is from Wald, Feder, Greenfeld and Shalit, "On
     Calibration and Out-of-Domain Generalization".
 
-    It assumes that the target is equally noisy in every environment. Read more in the
-    :doc:`guide </invariance>`.
+    The penalty assumes that the target is equally noisy in every environment. By default it is
+    kept only where held-out rows show a shortcut that it removes, and otherwise the result is the
+    plain model. Read more in the :doc:`guide </invariance>`.
 
     Parameters
     ----------
@@ -53,8 +54,10 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
         Steps without the penalty, before it is switched on. A network that must first learn its
         features, from pixels for example, needs them.
     alpha : float or "auto", default="auto"
-        L2 penalty on the weights, ``alpha / (2 * n_samples)`` times their squared norm. "auto" is
-        a tenth of the total variance of the internally scaled inputs, and 0 for a ``module``.
+        L2 penalty. The mean loss gains ``alpha / (2 * n_samples) * sum(W ** 2)`` over the weight
+        matrices W, without biases; ``n_samples`` is the sum of ``sample_weight``, or the number
+        of rows if that is larger. "auto" is a tenth of the total variance of the internally
+        scaled inputs, and 0 for a ``module``.
     solver : {"auto", "lbfgs", "adam"}, default="auto"
         "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, unless there
         is an ``optimizer`` or a callback. Otherwise it is "adam", which stands for ``optimizer``
@@ -142,8 +145,8 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
     >>> from skunderspec.datasets import make_linear_gaussian_regression
     >>> data = make_linear_gaussian_regression(2000, random_state=0)
     >>> model = CLOvERegressor(random_state=0).fit(data.X, data.y, groups=data.groups)
-    >>> bool(abs(model.coef_[data.spurious]).max() < 0.05)
-    True
+    >>> print(f"{abs(model.coef_[data.spurious]).max():.2f}")
+    0.04
     """
 
     def __init__(
@@ -219,7 +222,7 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
         y : array-like of shape (n_samples,)
             Targets.
         sample_weight : array-like of shape (n_samples,), default=None
-            How many times each row counts.
+            How much each row counts in the loss.
         groups : array-like of shape (n_samples,), default=None
             Each row's environment. Without it, all rows are one environment, with a warning.
         validation_data : tuple, default=None

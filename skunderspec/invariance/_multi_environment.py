@@ -31,7 +31,8 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
     penalty : {"irm", "vrex", "group_dro", "coral"}, default="irm"
         - "irm": the squared slope of each environment's risk in the scale of the logits.
         - "vrex": the variance of the environments' risks.
-        - "group_dro": the risks, reweighted at each step towards the highest. Always uses Adam.
+        - "group_dro": the risks, weighted equally at first and then towards the highest. Its
+          environments may be small and hold one class each. Always uses Adam.
         - "coral": squared differences between environments in the mean and covariance of the
           last linear layer's input, or of the logits if that input is fixed.
     hidden_layer_sizes : sequence of int, default=()
@@ -50,8 +51,10 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
         Steps without the penalty, before it is switched on. A network that must first learn its
         features, from pixels for example, needs them.
     alpha : float or "auto", default="auto"
-        L2 penalty on the weights, ``alpha / (2 * n_samples)`` times their squared norm. "auto" is
-        a tenth of the total variance of the internally scaled inputs, and 0 for a ``module``.
+        L2 penalty. The mean loss gains ``alpha / (2 * n_samples) * sum(W ** 2)`` over the weight
+        matrices W, without biases; ``n_samples`` is the sum of ``sample_weight``, or the number
+        of rows if that is larger. "auto" is a tenth of the total variance of the internally
+        scaled inputs, and 0 for a ``module``.
     solver : {"auto", "lbfgs", "adam"}, default="auto"
         "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, unless there
         is an ``optimizer`` or a callback. Otherwise it is "adam", which stands for ``optimizer``
@@ -105,7 +108,7 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
     environments_ : ndarray of shape (n_environments,)
         The sorted labels of the training environments.
     penalty_weight_ : float
-        The weight in the last stage.
+        The weight that was used.
     coef_, intercept_ : ndarray of shape (n_logits, n_features) and (n_logits,)
         For a linear model, its parameters in the units of X.
     coefs_, intercepts_ : list of ndarray

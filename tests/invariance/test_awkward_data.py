@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from sklearn.base import clone
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -44,6 +45,16 @@ def test_rare_events_get_their_frequency_under_adam(model):
     model = clone(model).set_params(batch_size=900, max_iter=150, random_state=0)
     mean = model.fit(X, y, groups=groups).predict_proba(X)[:, 1].mean()
     assert mean == pytest.approx(y.mean(), rel=0.2)
+
+
+def test_many_classes_are_not_shifted_to_the_frequencies_of_a_few_batches():
+    y = np.arange(3000) % 30
+    module = nn.Linear(30, 30)
+    module.weight.data, module.bias.data = 6 * torch.eye(30), torch.zeros(30)
+    model = CLOvEClassifier(module=module, penalty_weight=0, batch_size=64, max_iter=25)
+    model.set_params(learning_rate_init=1e-9, random_state=0)
+    model.fit(np.eye(30)[y], y, groups=np.zeros(3000))
+    assert model.module_.bias.abs().max() < 1e-6
 
 
 def test_rare_events_that_a_module_cannot_reach_draw_a_warning():
