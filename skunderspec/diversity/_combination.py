@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import nnls
 
 from skunderspec._saving import stored
-from skunderspec.diversity._members import to_probabilities
+from skunderspec.diversity._members import offsets_towards, to_probabilities
 
 _ACCURACY_SLACK = 0.002
 
@@ -47,11 +47,14 @@ def fit_combination(
 
 
 def _imitate(member_logits: np.ndarray, target: np.ndarray, shares: np.ndarray) -> Combination:
-    """Least squares on the logits, with weights that are not negative."""
+    """Least squares on the logits, with weights that are not negative, and the same mean risk."""
     logits = np.concatenate([member_logits, target[None]])
     if logits.shape[-1] > 1:
         logits -= logits.mean(axis=-1, keepdims=True)  # which changes no probability
     means = shares @ logits
     columns = ((logits - means[:, None]) * np.sqrt(shares)[:, None]).reshape(len(logits), -1).T
     weights = nnls(columns[:, :-1], columns[:, -1])[0]
-    return Combination(weights, means[-1] - weights @ means[:-1])
+    intercept = means[-1] - weights @ means[:-1]
+    combined = np.tensordot(weights, member_logits, 1) + intercept
+    rates = shares @ to_probabilities(target)
+    return Combination(weights, intercept + offsets_towards(rates, combined[None], shares)[0])

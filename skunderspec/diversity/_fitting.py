@@ -1,12 +1,11 @@
 """The third stage of a fit: training the baseline, and the members as the plan says."""
 
 import numpy as np
-from scipy.special import logit
 
 from skunderspec._nn.training import Objective
 from skunderspec.diversity._cues import Grouping
 from skunderspec.diversity._masks import Masks, find_masks
-from skunderspec.diversity._members import Members, to_probabilities
+from skunderspec.diversity._members import Members, offsets_towards
 from skunderspec.diversity._objective import unconstrained
 from skunderspec.diversity._plan import MemberPlan, Request
 from skunderspec.diversity._stacks import Networks
@@ -62,10 +61,5 @@ def finish(task: MemberTask, networks: Networks) -> Members:
     rates = np.bincount(rows.columns["y"][index], weights, task.n_classes)
     if 0 < rates.min() < _RARE * 2 / task.n_classes:
         logits = task.store(networks).logits(rows.X[index], rows.device)
-        offsets = np.zeros((len(logits), 1, logits.shape[2]))
-        for _ in range(10):
-            means = np.clip(weights @ to_probabilities(logits + offsets), 1e-12, 1 - 1e-12)
-            step = logit(rates) - logit(means) if task.n_classes == 2 else np.log(rates / means)
-            offsets += step[:, None, -logits.shape[2] :]
-        networks.shift(offsets[:, 0])
+        networks.shift(offsets_towards(rates, logits, weights))
     return task.store(networks)

@@ -7,6 +7,8 @@ Member m has first layer W (H, D) and last layer v (H,). With s the activation's
 its input gradient is (s * v) @ W. So every penalty needs only the overlaps W @ W.T, and W @ axes.T.
 """
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +20,7 @@ from skunderspec._nn.batching import Batch
 from skunderspec.diversity._stacks import StackedMLP, slopes_of
 from skunderspec.losses._member_penalties import cosines_and_derivative
 
-_CACHE_CELLS = 2**18
+_CACHE_CELLS = 2**17
 
 
 class _WithGradients(torch.autograd.Function):
@@ -94,10 +96,17 @@ class FusedCosineObjective:
         ]
 
 
-def _blocks(slopes: Tensor) -> list[slice]:
-    """A few members at a time meet those up to themselves: half the work, and in the cache."""
-    size = max(1, _CACHE_CELLS // slopes.numel())
-    return [slice(start, min(start + size, len(slopes))) for start in range(0, len(slopes), size)]
+def _blocks(slopes: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """A few members at a time, with room for their products with the members up to themselves.
+
+    That halves the work, and keeps it in the cache.
+    """
+    size = min(len(slopes), max(1, _CACHE_CELLS // slopes.numel()))
+    room = slopes.new_empty(size * slopes.numel())
+    for start in range(0, len(slopes), size):
+        stop = min(start + size, len(slopes))
+        shape = (stop - start, stop, *slopes.shape[1:])
+        yield slice(start, stop), room[: math.prod(shape)].view(shape)
 
 
 def _gram(overlaps: Tensor, slopes: Tensor) -> Tensor:
@@ -105,10 +114,10 @@ def _gram(overlaps: Tensor, slopes: Tensor) -> Tensor:
     n_members, width, n_rows = slopes.shape
     gram = slopes.new_empty(n_members, n_members, n_rows)
     by_member = overlaps.view(n_members, width, -1)
-    for block in _blocks(slopes):
+    for block, carried in _blocks(slopes):
         start, stop = block.start, block.stop
-        carried = torch.bmm(by_member[block, :, : stop * width].mT, slopes[block])
-        gram[block, :stop] = carried.view(-1, stop, width, n_rows).mul_(slopes[:stop]).sum(dim=2)
+        torch.bmm(by_member[block, :, : stop * width].mT, slopes[block], out=carried.flatten(1, 2))
+        gram[block, :stop] = carried.mul_(slopes[:stop]).sum(dim=2)
         gram[:start, block] = gram[block, :start].transpose(0, 1)
     return gram
 
@@ -117,9 +126,9 @@ def _gram_backward(upstream: Tensor, slopes: Tensor) -> Tensor:
     """The gradient of the overlaps, for a symmetric one of `_gram`."""
     n_members, width, _ = slopes.shape
     to_overlaps = slopes.new_empty(n_members * width, n_members * width)
-    for block in _blocks(slopes):
+    for block, weighted in _blocks(slopes):
         start, stop = block.start * width, block.stop * width
-        weighted = (upstream[block, : block.stop, None] * slopes[: block.stop]).flatten(1, 2)
-        to_overlaps[start:stop, :stop] = torch.bmm(slopes[block], weighted.mT).flatten(0, 1)
+        torch.mul(upstream[block, : block.stop, None], slopes[: block.stop], out=weighted)
+        to_overlaps[start:stop, :stop] = (slopes[block] @ weighted.flatten(1, 2).mT).flatten(0, 1)
         to_overlaps[:start, start:stop] = to_overlaps[start:stop, :start].T
     return to_overlaps

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 import torch
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 from torch import Tensor, nn
 
 from skunderspec._nn.batching import Rows
@@ -185,3 +185,13 @@ def to_probabilities(logits: np.ndarray) -> np.ndarray:
     if logits.shape[-1] == 1:
         return expit(np.concatenate([-logits, logits], axis=-1))
     return softmax(logits, axis=-1)
+
+
+def offsets_towards(rates: np.ndarray, logits: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """What to add to each member's logits, so that its mean probabilities are ``rates``."""
+    offsets, rates = np.zeros_like(logits[:, :1]), np.clip(rates, 1e-12, 1 - 1e-12)
+    for _ in range(10):
+        means = np.clip(shares @ to_probabilities(logits + offsets), 1e-12, 1 - 1e-12)
+        step = logit(rates) - logit(means) if len(rates) == 2 else np.log(rates / means)
+        offsets += step[:, None, -logits.shape[2] :]
+    return offsets[:, 0]

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import cache
 from itertools import combinations
 
 import numpy as np
@@ -8,9 +9,10 @@ from hypothesis import strategies as st
 
 from skunderspec import DiverseEnsembleClassifier
 from skunderspec.datasets import make_redundant_cues
-from skunderspec.diversity._rivals import largest_rival_set
+from skunderspec.diversity._rivals import Comparison, largest_rival_set
 
 
+@cache
 def diagnosed(n_cues):
     data = make_redundant_cues(1000, n_cues=n_cues, as_frame=True, random_state=1)
     fitted = DiverseEnsembleClassifier(random_state=0).fit(data.X, data.y)
@@ -69,3 +71,70 @@ def test_features_take_the_names_given_and_a_lone_member_is_no_rival():
 def test_the_summary_admits_when_no_member_fits():
     summary = str(replace(diagnosed(1)[2], rivals=()))
     assert "no member is as accurate as the baseline" in summary
+
+
+def quick(**options):
+    return DiverseEnsembleClassifier(**{"random_state": 0, "max_iter": 100, **options})
+
+
+def test_rows_that_members_memorised_are_no_evidence():
+    X = np.random.default_rng(0).normal(size=(1200, 200))
+    y = X[:, :100].sum(axis=1) > 0
+    X[:, :100] += 0.2 * y[:, None]
+    fitted = quick(independence="prediction", independence_weight=10, max_iter=200)
+    fitted.fit(X[:400], y[:400], X_unlabeled=X[400:550])
+    rows = {"X_val": X[600:], "y_val": y[600:]}
+    report = fitted.diagnose(**rows, X_unlabeled=X[400:550][::-1].astype(np.float32))
+    assert (report.degree, report.judged.sum()) == (1, 30)
+    with pytest.warns(UserWarning, match="trained to disagree on every row"):
+        assert fitted.diagnose(**rows, X_unlabeled=X[400:550][::-1][~report.judged]).degree == 2
+
+
+def test_labels_that_are_noise_have_no_rivals():
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(900, 6)), rng.integers(2, size=900)
+    fitted = quick(n_estimators=6).fit(X[:300], y[:300])
+    report = fitted.diagnose(X[300:600], y[300:600], X_unlabeled=X[600:])
+    assert (report.degree, report.rivals) == (1, ())
+    assert "no member beats chance" in str(report)
+
+
+def test_two_cues_of_a_rare_class_are_counted():
+    rng = np.random.default_rng(0)
+    y, y_val, first, second = rng.random((4, 2000)) < 0.04
+
+    def rows(*cues):
+        shared = np.stack(cues, axis=1) * 5 + rng.normal(size=(2000, 2))
+        return np.repeat(shared, 3, axis=1) + rng.normal(size=(2000, 6)) / 2
+
+    fitted = quick(max_iter=200).fit(rows(y, y), y)
+    report = fitted.diagnose(rows(y_val, y_val), y_val, X_unlabeled=rows(first, second))
+    assert report.disagreement_unlabeled[0, 1] < 0.1
+    assert report.degree == 2
+
+
+def test_many_noisy_members_are_not_rivals_by_luck():
+    rng = np.random.default_rng(0)
+    y, others = rng.integers(2, size=60), rng.integers(2, size=200)
+    inside, outside = (truth ^ (rng.random((12, len(truth))) < 0.2) for truth in (y, others))
+    before, after = (comparison := Comparison(inside, y, outside, 2)).disagreements
+    assert (after - before).max() > 0.1
+    assert len(comparison.rivals(comparison.beats_chance, 0.1)) == 1
+
+
+def test_target_rows_as_validation_rows_draw_a_warning(recwarn):
+    data, fitted, _ = diagnosed(2)
+    assert not recwarn
+    for X, y in zip(data.X_target, data.y_target, strict=True):
+        with pytest.warns(UserWarning, match="held-out rows of the training domain"):
+            fitted.diagnose(X, y, X_unlabeled=data.X_unlabeled)
+
+
+def test_a_rare_column_is_ranked_by_its_effect():
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(size=2000), rng.random(2000) < 0.01])
+    y = X[:, 0] + 6 * X[:, 1] + rng.logistic(size=2000) > 0
+    fitted = quick(n_estimators=1, hidden_layer_sizes=(), max_iter=200).fit(X, y)
+    slopes = np.abs(fitted.input_gradients(X[:1])[0, 0])
+    assert slopes[1] > slopes[0]
+    assert fitted.diagnose(X, y, X_unlabeled=X).top_features() == [["x0", "x1"]]

@@ -4,6 +4,7 @@ import torch
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.datasets import make_classification
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import Pipeline
@@ -12,8 +13,10 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from skunderspec import DiverseEnsembleClassifier, ManifoldProjector
 from skunderspec.datasets import make_collages, make_redundant_cues, make_region_questions
-from skunderspec.exceptions import DataScaleWarning
+from skunderspec.exceptions import CollapseWarning, DataScaleWarning
 
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+OFF_THE_DATA = FrozenEstimator(ManifoldProjector(1).fit(np.outer(range(5), np.eye(20)[-1])))
 REASON = "minibatches of weighted rows differ from those of repeated rows"
 
 
@@ -357,3 +360,32 @@ def test_members_may_use_attention():
     module = torch.nn.Sequential(attention, torch.nn.Flatten(), torch.nn.Linear(12, 1))
     fitted = ensemble(n_estimators=2, module=module, max_iter=3).fit(X, X[:, 0, 0] > 0)
     assert np.isfinite(fitted.input_gradients(X)).all()
+
+
+@pytest.mark.parametrize("module", [None, torch.nn.Linear(6, 1)])
+def test_rare_events_are_predicted_at_their_rate(module):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(30_000, 6))
+    y = 1.5 * X[:, 0] - X[:, 1] - 8 + rng.logistic(size=len(X)) > 0
+    fitted = ensemble(n_estimators=2, module=module, independence="cosine", manifold=None).fit(X, y)
+    risks = np.vstack([fitted.predict_proba_members(X), [fitted.predict_proba(X)]])[..., 1]
+    np.testing.assert_allclose(risks.mean(axis=1), y.mean(), rtol=0.2)
+
+
+@pytest.mark.parametrize(
+    ("options", "category"),
+    [
+        ({"learning_rate_init": 1e-6}, ConvergenceWarning),
+        ({"manifold_weight": 1e9, "manifold": OFF_THE_DATA, "fine_tune": False}, CollapseWarning),
+    ],
+)
+def test_a_failure_to_train_draws_a_warning(table, options, category):
+    with pytest.warns(category):
+        ensemble(n_estimators=2, independence="cosine", **options).fit(table.X, table.y)
+
+
+def test_a_wild_cell_is_named(table):
+    X = table.X.copy()
+    X[0, 3] = 99999
+    with pytest.warns(DataScaleWarning, match="Column 3"):
+        ensemble(max_iter=20).fit(X, table.y)

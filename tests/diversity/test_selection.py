@@ -3,6 +3,7 @@ import pickle
 import numpy as np
 import pytest
 from sklearn.frozen import FrozenEstimator
+from sklearn.metrics import roc_auc_score
 
 from skunderspec import DiverseEnsembleClassifier, RobustIsotonicCalibrator
 from skunderspec.datasets import make_redundant_cues
@@ -92,3 +93,33 @@ def test_suggested_rows_select_better_than_random_ones():
 def test_suggestions_cover_every_pair_before_repeating_one():
     votes = np.array([[0, 1, 1, 1, 0], [0, 0, 0, 0, 1], [0, 0, 0, 0, 0]])
     assert most_telling_rows(np.eye(2)[votes], 5).tolist() == [1, 4, 2, 3, 0]
+
+
+def test_scoring_and_weights_decide_the_choice(data, fitted):
+    X, y = np.vstack(data.X_target[:2]), LABELS[np.concatenate(data.y_target[:2])]
+    models = [fitted.member(m) for m in range(3)] + [fitted.baseline_]
+    chosen = set()
+    for weights in np.repeat([[1, 0.01], [0.01, 1]], 1000, axis=1):
+        aucs = [roc_auc_score(y, m.predict_proba(X)[:, 1], sample_weight=weights) for m in models]
+        for scoring in None, "roc_auc":
+            model = fitted.select(X, y, scoring=scoring, sample_weight_val=weights)
+            assert model.members_ == models[np.argmax(aucs)].members_
+            chosen.add(model.members_)
+    assert len(chosen) == 2
+
+    def error_rate(model, X, y):
+        return 1 - model.score(X, y)
+
+    worst = fitted.distill(data.X, LABELS[data.y], X_val=X, y_val=y, scoring=error_rate)
+    assert worst.score(X, y) <= min(model.score(X, y) for model in models)
+    with pytest.raises(ValueError, match="undefined on these rows"):
+        fitted.select(X, y, scoring=lambda *_: np.nan)
+
+
+def test_any_member_is_a_classifier(data, fitted):
+    expected = fitted.predict_proba_members(data.X_val)[2]
+    np.testing.assert_allclose(fitted.member(-1).predict_proba(data.X_val), expected)
+    assert fitted.member(-1).members_ == (2,)
+    assert not hasattr(fitted.member(0), "module_")
+    with pytest.raises(ValueError, match="index must be an integer from -3 to 2"):
+        fitted.member(3)

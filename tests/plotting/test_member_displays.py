@@ -11,6 +11,7 @@ from skunderspec import DiverseEnsembleClassifier
 from skunderspec.metrics import disagreement
 from skunderspec.plotting import (
     DisagreementDisplay,
+    MemberExampleDisplay,
     MemberGradientDisplay,
     MemberScoreDisplay,
     _gradients,
@@ -114,3 +115,28 @@ def test_mistakes_are_named(ensemble):
         MemberScoreDisplay.from_estimator(ensemble, X)
     with pytest.raises(TypeError, match=r"pipeline\[-1\]"):
         DisagreementDisplay.from_estimator(make_pipeline(ensemble), X)
+
+
+def test_accuracy_is_drawn_beside_the_majority_rate(ensemble):
+    rows = np.r_[np.flatnonzero(Y == "yes")[:30], np.flatnonzero(Y == "no")[:10]]
+    datasets = {"site": (X[rows], Y[rows])}
+    display = MemberScoreDisplay.from_estimator(ensemble, datasets)
+    assert display.ax_.collections[-1].get_segments()[0][:, 1].tolist() == [0.75, 0.75]
+    assert MemberScoreDisplay.from_estimator(ensemble, datasets, metric="auc").majority_rate is None
+
+
+def test_examples_are_the_reports_rows_as_text_or_in_colour(ensemble):
+    report = ensemble.diagnose(X, Y, X_unlabeled=X)
+    rows = report.top_rows(2)[1]
+    texts = pd.Series([f"${row}^{{$" for row in range(len(X))], index=range(len(X))[::-1])
+    display = MemberExampleDisplay.from_diagnosis(report, texts, members=[1], n_rows=2)
+    display.figure_.canvas.draw()
+    assert [ax.texts[0].get_text() for ax in display.ax_.flat] == texts.iloc[rows.ravel()].tolist()
+    assert [ax.get_ylabel() for ax in display.ax_[:, 0]] == ["member 1: no", "member 1: yes"]
+
+    images = RNG.integers(256, size=(len(X), 3, 5, 4), dtype=np.uint8)
+    display = MemberExampleDisplay.from_diagnosis(report, images, members=[1], n_rows=2)
+    drawn = display.ax_[1, 0].images[0].get_array()
+    np.testing.assert_allclose(drawn, images[rows[1, 0]].transpose(1, 2, 0) / 255)
+    with pytest.raises(ValueError, match="X_unlabeled had 200"):
+        MemberExampleDisplay.from_diagnosis(report, images[:5])
