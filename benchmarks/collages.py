@@ -1,9 +1,9 @@
 """The default ensemble on collages, beside the upper bound of the same run.
 
-Name some of the variants on the command line to run only those.
+Name some of the variants on the command line to run only those, and use --seeds for fewer seeds.
 """
 
-import sys
+import argparse
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -53,6 +53,7 @@ class Variant(NamedTuple):
     plain: Callable[[int], Bunch]  # the same tiles in place, for the upper bound
     unlabeled: bool
     n_seeds: int = 10
+    cosine: bool = False  # the paper's objective, with masks over the groups that a search finds
 
 
 VARIANTS = {
@@ -64,6 +65,7 @@ VARIANTS = {
     "digits": Variant(bundled_digits, bundled_digits, unlabeled=False),
     "rotated": Variant(partial(real_collages, rotate=True), real_collages, True, 5),
     "shuffled": Variant(partial(real_collages, shuffle_positions=True), real_collages, True, 5),
+    "cosine": Variant(real_collages, real_collages, False, 5, cosine=True),
 }
 
 
@@ -77,6 +79,10 @@ def measure(variant: Variant, seed: int) -> dict[str, float]:
     unlabeled = data.X_unlabeled if variant.unlabeled else None
     ensemble = DiverseEnsembleClassifier(random_state=seed)
     ensemble.fit(data.X, data.y, X_unlabeled=unlabeled)
+    if variant.cosine:
+        groups = ensemble.cues_.feature_groups + 1
+        ensemble.set_params(n_estimators=8, independence="cosine", feature_groups=groups)
+        ensemble.set_params(max_iter=1500, batch_size=128).fit(data.X, data.y)
     seconds, scores = time.process_time() - start, []
     for X, y, X_target, y_target in zip(
         data.X_test, data.y_test, data.X_target, data.y_target, strict=True
@@ -103,10 +109,11 @@ def measure(variant: Variant, seed: int) -> dict[str, float]:
     }
 
 
-def main(names: list[str]) -> None:
+def main(names: list[str], n_seeds: int | None) -> None:
     for name in names:
         variant = VARIANTS[name]
-        runs = pd.DataFrame(measure(variant, FIRST_SEED + i) for i in range(variant.n_seeds))
+        seeds = range(FIRST_SEED, FIRST_SEED + (n_seeds or variant.n_seeds))
+        runs = pd.DataFrame(measure(variant, seed) for seed in seeds)
         gaps = runs.rsub(runs["upper bound"], axis=0)
         show(
             f"{name}: of {len(runs)} seeds, the best member is within 1.0 on "
@@ -119,4 +126,8 @@ def main(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(VARIANTS))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("variants", nargs="*", default=list(VARIANTS))
+    parser.add_argument("--seeds", type=int)
+    given = parser.parse_args()
+    main(given.variants, given.seeds)

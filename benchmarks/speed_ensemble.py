@@ -1,5 +1,6 @@
 """The ensemble's stacked members beside one network for each member."""
 
+import time
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
@@ -119,8 +120,16 @@ def time_fits(n_members: int = 8, n_epochs: int = 10) -> pd.DataFrame:
     )
 
 
+def time_wide_fit() -> None:
+    X, y = random_task(200, 20_000)
+    start = time.process_time()
+    kind = DiverseEnsembleClassifier(random_state=0).fit(X, y).independence_
+    print(f"\n200 rows of 20,000 features, under {kind!r}: {time.process_time() - start:.1f} s")
+
+
 if __name__ == "__main__":
     sizes = [(8, 256), (24, 256), (12, 1024)]
     steps = pd.DataFrame([time_steps(*size) for size in sizes], index=map(str, sizes))
     show("A step with both penalties, by (members, features)", steps)
     show("8 members without penalties, 10 passes over 10,240 × 256", time_fits())
+    time_wide_fit()

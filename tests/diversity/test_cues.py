@@ -1,4 +1,4 @@
-"""The search for cues. Each rule in it has a test here that fails without it."""
+"""The search for cues."""
 
 import numpy as np
 import pytest
