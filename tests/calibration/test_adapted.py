@@ -25,6 +25,7 @@ from skunderspec import AdaptedClassifier
 from skunderspec.calibration import ModelAdapter, _features
 from skunderspec.calibration._correction import PRIORS, fit_corrections
 from skunderspec.exceptions import DataScaleWarning
+from tests import cases
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(3000, 6))
@@ -237,3 +238,9 @@ def test_saving_names_no_private_class(multiclass):
     assert [name.rpartition(".")[2] for name in untrusted] == ["AdaptedClassifier"]
     for loaded in pickle.load(io.BytesIO(pickle.dumps(adapted))), skops.io.loads(packed, untrusted):
         assert_array_equal(loaded.predict_proba(frame), adapted.predict_proba(frame))
+
+
+def test_it_wraps_the_member_that_an_ensemble_selects():
+    member = cases.ENSEMBLE.make(max_iter=30).fit(X[:500], Y[:500]).select(X[:50], TURNED[:50])
+    score, _ = adapted_brier(TURNED, 200, model=FrozenEstimator(member))
+    assert score < brier(member.predict_proba(X), TURNED) - 0.05
