@@ -15,6 +15,7 @@ from skunderspec.datasets import make_confounded_environments
 QUIET = pytest.mark.filterwarnings(
     "ignore::skunderspec.exceptions.EnvironmentWarning",
     "ignore::skunderspec.exceptions.CollapseWarning",
+    "ignore:Training stopped:sklearn.exceptions.ConvergenceWarning",
 )
 
 
