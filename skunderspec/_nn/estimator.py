@@ -101,8 +101,8 @@ def unpack_validation_data(validation_data: Any) -> tuple[Any, Any, Any]:
             "validation_data must be (X, y) or (X, y, groups); got a "
             f"{type(validation_data).__name__}."
         )
-    X, y, groups, *_ = *validation_data, None
-    return X, y, groups
+    X, y, *groups = validation_data
+    return X, y, groups[0] if groups else None
 
 
 def _is_structured(X: Any, has_module: bool, name: str) -> bool:
