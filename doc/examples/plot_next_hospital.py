@@ -100,7 +100,7 @@ print({step: round(weight, 2) for step, weight in adapted.step_weights_.items()}
 # %%
 # On the patients who come later, the model as trained does worse than treating everyone, and the
 # adapted one better. With only four features, a new model of the hundred labels does about as well
-# here. :doc:`/benchmarks/index` compares the two on real data.
+# here. :doc:`/benchmarks/adaptation` compares the two on real data.
 
 alone = LogisticRegression().fit(first[features], first["y"])
 risks = {
