@@ -108,7 +108,8 @@ class Diagnosis(Saved):
     def top_rows(self, n_rows: int = 5) -> np.ndarray:
         """The unlabeled rows that best show each member's cue, for features without names.
 
-        They are those on which the member is surest of a class while the others are against it.
+        The member is sure of one class on all of them, while the other members disagree on one
+        and agree on the next. So what they all share is this member's cue.
         :class:`~skunderspec.plotting.MemberExampleDisplay` draws them.
 
         Parameters
@@ -119,7 +120,7 @@ class Diagnosis(Saved):
         Returns
         -------
         positions : ndarray of shape (n_members, n_classes, n_rows)
-            Positions in ``X_unlabeled``, the clearest first.
+            Positions in ``X_unlabeled``.
         """
         check_parameter("n_rows", n_rows, integer(1, _N_EXAMPLES))
         if self.examples is None:
@@ -218,6 +219,8 @@ def _clearest_rows(probabilities: np.ndarray, rivals: tuple[int, ...]) -> np.nda
     rows, compared = [], rivals if len(rivals) > 1 else range(len(probabilities))
     for member, own in enumerate(probabilities):
         others = probabilities[[other for other in compared if other != member]]
-        lead = own - others.sum(axis=0) / max(1, len(others))
-        rows.append(np.argsort(-lead.T, axis=1, kind="stable")[:, :_N_EXAMPLES])
-    return np.stack(rows)
+        others = others.sum(axis=0) / max(1, len(others))
+        against, along = (np.argsort(-(own + sign * others).T, axis=1) for sign in (-0.5, 0.5))
+        in_turn = np.stack([against, along], axis=2)[:, :_N_EXAMPLES].reshape(len(against), -1)
+        rows.append([pd.unique(line)[:_N_EXAMPLES] for line in in_turn])
+    return np.array(rows)

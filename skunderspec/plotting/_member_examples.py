@@ -17,7 +17,7 @@ _LINE_WIDTH, _N_LINES = 40, 4
 
 
 class MemberExampleDisplay:
-    """For each member and class, rows that the member assigns to it while the others do not.
+    """For each member and class, rows that the member assigns to it, whatever the others say.
 
     What the rows of one line share is that member's cue. This shows it where the features have
     no names, as in an embedding.
@@ -90,7 +90,7 @@ class MemberExampleDisplay:
             raise ValueError(f"members must be from 0 to {len(positions) - 1}; got {members}.")
         by_position = getattr(items, "iloc", items)
         examples = {
-            f"member {member}: {label}": [by_position[row] for row in rows.tolist()]
+            f"member {member}\nsays {label}": [by_position[row] for row in rows.tolist()]
             for member in members
             for label, rows in zip(report.classes, positions[member], strict=True)
         }

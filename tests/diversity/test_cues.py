@@ -65,7 +65,8 @@ def test_a_weak_cue_is_found_behind_a_shortcut(share_of_shortcut):
     assert (
         attribute[rows[0]].mean(axis=1).tolist() == label[rows[1]].mean(axis=1).tolist() == [0, 1]
     )
-    assert np.mean(label[rows] != attribute[rows]) > 0.9
+    assert_allclose(label[rows[0]].mean(axis=1), 0.5, atol=0.13)  # the other cue varies
+    assert_allclose(attribute[rows[1]].mean(axis=1), 0.5)
 
 
 @pytest.mark.parametrize("kind", ["module", "sparse", "wide"])

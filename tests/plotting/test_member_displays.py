@@ -132,7 +132,10 @@ def test_examples_are_the_reports_rows_as_text_or_in_colour(ensemble):
     display = MemberExampleDisplay.from_diagnosis(report, texts, members=[1], n_rows=2)
     display.figure_.canvas.draw()
     assert [ax.texts[0].get_text() for ax in display.ax_.flat] == texts.iloc[rows.ravel()].tolist()
-    assert [ax.get_ylabel() for ax in display.ax_[:, 0]] == ["member 1: no", "member 1: yes"]
+    assert [ax.get_ylabel() for ax in display.ax_[:, 0]] == [
+        "member 1\nsays no",
+        "member 1\nsays yes",
+    ]
 
     images = RNG.integers(256, size=(len(X), 3, 5, 4), dtype=np.uint8)
     display = MemberExampleDisplay.from_diagnosis(report, images, members=[1], n_rows=2)
