@@ -14,6 +14,7 @@ from skunderspec import DiverseEnsembleClassifier
 from skunderspec.datasets import make_collages, make_confounded, make_redundant_cues
 from skunderspec.diversity._cues import _additive, _span
 from skunderspec.diversity._cues._additive import AdditiveModel, Ridge
+from skunderspec.diversity._cues._search import Finding, _best
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="needs the data folder")
@@ -151,3 +152,18 @@ def test_a_manifold_weight_stands_on_independent_components():
     fitted = ensemble(max_iter=30, manifold_weight=0.5).fit(data.X, data.y)
     assert (fitted.cues_.source, fitted.manifold_weight_) == ("components", 0.5)
     assert any("manifold" in record for record in fitted.history_)
+
+
+@pytest.mark.parametrize(
+    ("n_rivals", "separation", "winner"),
+    [
+        (2, 0.35, "components"),
+        (2, 0.2, "recombination"),
+        (4, 0.45, "recombination"),
+        (4, 0.9, "components"),
+    ],
+)
+def test_groups_win_a_tie_only_if_they_count_the_same_rivals(n_rivals, separation, winner):
+    groups = Finding("components", np.ones(n_rivals), n_rivals, separation)
+    recombined = Finding("recombination", np.ones(2), 2, 0.4, reader=object())
+    assert _best([recombined, groups]).source == winner

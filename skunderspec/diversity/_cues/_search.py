@@ -22,8 +22,7 @@ from skunderspec.diversity._unmixing import Unmixing
 MAX_MEMBERS = 256
 _MIN_ROWS, _MAX_HELD_OUT, _MAX_LINEAR_ROWS, _MAX_PLAIN_ROWS = 50, 5_000, 4_000, 1_000
 _MIN_EXCESS, _MIN_KEPT_STRENGTH = 0.08, 0.95
-# The gain in separation for which the cues of an earlier search are given up.
-_MARGIN = 0.08
+_MARGIN = 0.08  # separations closer than this are a tie
 # Recombined rows include some like the training rows. Drifted ones can all be told from those.
 _MAX_DRIFT = 0.9
 
@@ -87,15 +86,20 @@ def find_cues(
 
 
 def _best(tried: list[Finding]) -> Finding | None:
-    """The first with several cues, unless a later one separates them clearly better.
-
-    Groups come first, since a member that cannot see the other cues is the purest.
-    """
     best = None
     for finding in sorted(tried, key=lambda finding: finding.reader is not None):
-        if finding.n_cues > 1 and (best is None or finding.separation > best.separation + _MARGIN):
+        if finding.n_cues > 1 and (best is None or _displaces(finding, best)):
             best = finding
     return best
+
+
+def _displaces(later: Finding, groups: Finding) -> bool:
+    """Groups keep a close contest, since a member that cannot see the other cues is the purest.
+
+    But if they count other rivals than recombination does, they are probably parts of its cues.
+    """
+    are_parts = later.reader is not None and later.n_rivals != groups.n_rivals
+    return later.separation - groups.separation > (-_MARGIN if are_parts else _MARGIN)
 
 
 def _column_groups(sample: RowSample, independence: str) -> Grouping | None:
