@@ -1,4 +1,4 @@
-"""scikit-learn estimators for models that must work at sites they have never seen."""
+"""scikit-learn estimators for models that must work in environments they have never seen."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -87,10 +87,14 @@ def make_collages(
 
     Examples
     --------
+    An ordinary model uses the easiest tile alone:
+
+    >>> from sklearn.linear_model import LogisticRegression
     >>> from skunderspec.datasets import make_collages
-    >>> data = make_collages(n_samples=500, random_state=0)
-    >>> data.X.shape, data.image_shape, len(data.X_test)
-    ((500, 256), (16, 16), 4)
+    >>> data = make_collages(n_samples=2000, random_state=0)
+    >>> model = LogisticRegression().fit(data.X, data.y)
+    >>> [round(model.score(X, y), 1) for X, y in zip(data.X_test, data.y_test)]
+    [1.0, 0.5, 0.5, 0.5]
     """
     sizes = SplitSizes(n_samples, n_val, n_unlabeled, n_target, n_test)
     rng = _check_options(shuffle_positions, rotate, random_state)
@@ -147,8 +151,7 @@ def fetch_collages(
     --------
     >>> from skunderspec.datasets import fetch_collages
     >>> data = fetch_collages(random_state=0)  # doctest: +SKIP
-    >>> data.X.shape  # doctest: +SKIP
-    (51200, 256)
+    >>> images = data.X.reshape(-1, *data.image_shape)  # doctest: +SKIP
     """
     sizes = SplitSizes(n_samples, n_val, n_unlabeled, n_target, n_test)
     check_parameter("stride", stride, integer(1, 32))

@@ -74,8 +74,8 @@ def make_colored_digits(
     --------
     >>> from skunderspec.datasets import make_colored_digits
     >>> data = make_colored_digits(random_state=0)
-    >>> data.X.shape, data.image_shape
-    ((10000, 128), (2, 8, 8))
+    >>> print(f"{(data.color == data.y).mean():.2f}")  # how often the colour gives the label
+    0.85
     >>> print(f"{(data.color_test == data.y_test).mean():.1f}")
     0.1
     """

@@ -71,9 +71,11 @@ def make_two_bit(
     Examples
     --------
     >>> from skunderspec.datasets import make_two_bit
-    >>> data = make_two_bit(1000, random_state=0)
-    >>> data.X.shape
-    (2000, 2)
+    >>> data = make_two_bit(random_state=0)
+    >>> for X, y in (data.X, data.y), (data.X_test, data.y_test):
+    ...     print(((X > 0).T == y).mean(axis=1).round(2))  # how often each feature gives the label
+    [0.75 0.85]
+    [0.75 0.1 ]
     >>> data.invariant_proba
     array([0.25, 0.25, 0.75, 0.75])
     """

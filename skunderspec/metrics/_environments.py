@@ -70,10 +70,10 @@ def environment_score(
     Examples
     --------
     >>> from skunderspec.metrics import environment_score
-    >>> y, predicted, sites = [0, 1, 0, 1], [0, 1, 1, 1], ["A", "A", "B", "B"]
-    >>> environment_score(y, predicted, groups=sites, metric="accuracy")
+    >>> y, predicted, groups = [0, 1, 0, 1], [0, 1, 1, 1], ["A", "A", "B", "B"]
+    >>> environment_score(y, predicted, groups=groups, metric="accuracy")
     0.5
-    >>> environment_score(y, predicted, groups=sites, metric="accuracy", aggregate=None).to_dict()
+    >>> environment_score(y, predicted, groups=groups, metric="accuracy", aggregate=None).to_dict()
     {'A': 1.0, 'B': 0.5}
     """
     check_parameter("aggregate", aggregate, AGGREGATES | one_of(None))

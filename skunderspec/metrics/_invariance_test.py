@@ -100,13 +100,13 @@ def invariance_test(
     >>> import numpy as np
     >>> from skunderspec.metrics import invariance_test
     >>> rng = np.random.default_rng(0)
-    >>> risk, sites = rng.uniform(size=900), np.repeat(["A", "B", "C"], 300)
+    >>> risk, groups = rng.uniform(size=900), np.repeat(["A", "B", "C"], 300)
     >>> y = rng.uniform(size=900) < risk
-    >>> wrong_but_alike = invariance_test(y, risk**2, groups=sites, random_state=0)
+    >>> wrong_but_alike = invariance_test(y, risk**2, groups=groups, random_state=0)
     >>> round(wrong_but_alike.pvalue, 3)
     0.581
-    >>> score = np.where(sites == "C", risk**3, risk)
-    >>> round(invariance_test(y, score, groups=sites, random_state=0).pvalue, 3)
+    >>> score = np.where(groups == "C", risk**3, risk)
+    >>> round(invariance_test(y, score, groups=groups, random_state=0).pvalue, 3)
     0.001
     """
     rng = make_generator(random_state)

@@ -110,9 +110,9 @@ def environment_report(
     >>> import numpy as np
     >>> from skunderspec.metrics import environment_report
     >>> rng = np.random.default_rng(0)
-    >>> risk, sites = rng.uniform(size=1000), np.repeat(["north", "south"], 500)
-    >>> y = rng.uniform(size=1000) < np.where(sites == "south", risk**2, risk)
-    >>> report = environment_report(y, risk, groups=sites, random_state=0)
+    >>> risk, groups = rng.uniform(size=1000), np.repeat(["north", "south"], 500)
+    >>> y = rng.uniform(size=1000) < np.where(groups == "south", risk**2, risk)
+    >>> report = environment_report(y, risk, groups=groups, random_state=0)
     >>> report[["n_samples", "observed_expected", "ece", "ece_noise_floor"]].round(2)
                  n_samples  observed_expected   ece  ece_noise_floor
     environment

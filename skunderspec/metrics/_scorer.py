@@ -45,7 +45,7 @@ def make_environment_scorer(
     events cannot rank by these, and is left out with a warning.
 
     The scorer requests ``groups`` and ``sample_weight``.
-    ``scorer.set_score_request(groups="site")`` makes it read the environments from another name.
+    ``scorer.set_score_request(groups="hospital")`` reads the environments from another name.
 
     Parameters
     ----------
@@ -79,10 +79,10 @@ def make_environment_scorer(
     >>> import sklearn
     >>> from sklearn.dummy import DummyClassifier
     >>> from skunderspec.metrics import make_environment_scorer
-    >>> X, y, sites = [[0]] * 4, [0, 0, 0, 1], ["A", "A", "B", "B"]
+    >>> X, y, groups = [[0]] * 4, [0, 0, 0, 1], ["A", "A", "B", "B"]
     >>> with sklearn.config_context(enable_metadata_routing=True):
     ...     scorer = make_environment_scorer("ece", aggregate="worst")
-    >>> scorer(DummyClassifier().fit(X, y), X, y, groups=sites)
+    >>> scorer(DummyClassifier().fit(X, y), X, y, groups=groups)
     -0.25
     """
     if not get_config()["enable_metadata_routing"]:

@@ -61,9 +61,9 @@ def environment_summary(
     >>> import numpy as np
     >>> from skunderspec.metrics import environment_summary
     >>> rng = np.random.default_rng(0)
-    >>> risk, sites = rng.uniform(size=1000), np.repeat(["north", "south"], 500)
-    >>> y = rng.uniform(size=1000) < np.where(sites == "south", risk**2, risk)
-    >>> environment_summary(y, risk, groups=sites, random_state=0)
+    >>> risk, groups = rng.uniform(size=1000), np.repeat(["north", "south"], 500)
+    >>> y = rng.uniform(size=1000) < np.where(groups == "south", risk**2, risk)
+    >>> environment_summary(y, risk, groups=groups, random_state=0)
            Rows  Events  Observed / expected  Calibration slope                AUC
     north   500     267    1.01 [0.94, 1.08]  1.02 [0.85, 1.22]  0.83 [0.80, 0.87]
     south   500     182    0.72 [0.66, 0.79]  1.34 [1.11, 1.57]  0.87 [0.84, 0.90]

@@ -88,9 +88,9 @@ def leave_one_environment_out(
     >>> import numpy as np
     >>> from sklearn.linear_model import LogisticRegression
     >>> from skunderspec.model_selection import leave_one_environment_out
-    >>> X, sites = np.tile([[-1.0], [1.0]], (30, 1)), np.repeat(["A", "B", "C"], [25, 25, 10])
-    >>> y = (X[:, 0] > 0) != (sites == "C")  # the feature means the opposite at site C
-    >>> leave_one_environment_out(LogisticRegression(), X, y, groups=sites, metrics="accuracy")
+    >>> X, groups = np.tile([[-1.0], [1.0]], (30, 1)), np.repeat(["A", "B", "C"], [25, 25, 10])
+    >>> y = (X[:, 0] > 0) != (groups == "C")  # the feature means the opposite in C
+    >>> leave_one_environment_out(LogisticRegression(), X, y, groups=groups, metrics="accuracy")
                  n_samples  accuracy
     environment
     A                   25       1.0

@@ -39,9 +39,9 @@ class WithinEnvironmentSplit(BaseCrossValidator):
     --------
     >>> import numpy as np
     >>> from skunderspec.model_selection import WithinEnvironmentSplit
-    >>> sites = np.array(["A"] * 4 + ["B"] * 2)
-    >>> for train, test in WithinEnvironmentSplit(2).split(np.zeros((6, 1)), groups=sites):
-    ...     print(sites[test])
+    >>> groups = np.array(["A"] * 4 + ["B"] * 2)
+    >>> for train, test in WithinEnvironmentSplit(2).split(np.zeros((6, 1)), groups=groups):
+    ...     print(groups[test])
     ['A' 'A' 'B']
     ['A' 'A' 'B']
     """

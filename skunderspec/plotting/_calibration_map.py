@@ -49,9 +49,9 @@ class CalibrationMapDisplay:
     >>> from skunderspec import RobustIsotonicCalibrator
     >>> from skunderspec.plotting import CalibrationMapDisplay
     >>> rng = np.random.default_rng(0)
-    >>> score, sites = rng.uniform(size=600), np.repeat(["A", "B"], 300)
+    >>> score, groups = rng.uniform(size=600), np.repeat(["A", "B"], 300)
     >>> y = rng.uniform(size=600) < score**2
-    >>> calibrator = RobustIsotonicCalibrator("precomputed").fit(score, y, groups=sites)
+    >>> calibrator = RobustIsotonicCalibrator("precomputed").fit(score, y, groups=groups)
     >>> display = CalibrationMapDisplay.from_estimator(calibrator)
     >>> np.interp([0.3, 0.7], display.scores[:, 0], display.probabilities[:, 0]).round(1)
     array([0.1, 0.5])

@@ -48,10 +48,10 @@ class DecisionCurveDisplay(FromEstimator):
     >>> import numpy as np
     >>> from skunderspec.plotting import DecisionCurveDisplay
     >>> rng = np.random.default_rng(0)
-    >>> risk, sites = rng.uniform(size=2000), np.repeat(["A", "B"], 1000)
-    >>> y = rng.uniform(size=2000) < np.where(sites == "B", risk**3, risk)
+    >>> risk, groups = rng.uniform(size=2000), np.repeat(["A", "B"], 1000)
+    >>> y = rng.uniform(size=2000) < np.where(groups == "B", risk**3, risk)
     >>> cuts = [0.2, 0.6]
-    >>> display = DecisionCurveDisplay.from_predictions(y, risk, groups=sites, thresholds=cuts)
+    >>> display = DecisionCurveDisplay.from_predictions(y, risk, groups=groups, thresholds=cuts)
     >>> display.curves.round(2)
                  threshold  net_benefit   low  high  treat_all
     environment

@@ -17,7 +17,7 @@ _MAX_ANNOTATED, _MAX_TICKS = 12, 50
 class DisagreementDisplay:
     """How often each pair of members predicts different labels.
 
-    Members that agree in domain and disagree on new rows show that the data is underspecified.
+    Members that agree on validation rows and disagree on new ones show underspecified data.
 
     Parameters
     ----------

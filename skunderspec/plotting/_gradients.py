@@ -89,7 +89,7 @@ class MemberGradientDisplay:
         image_shape : sequence of int, default=None
             The shape of one image, if ``X`` holds flattened ones.
         feature_names : sequence of str, default=None
-            By default those of the columns or groups that the ensemble was fitted on.
+            By default those of the columns or feature groups that the ensemble was fitted on.
         max_features : int, default=8
             The most bars per member. Features that it does not use get none.
         ax : array-like of Axes, default=None

@@ -1,4 +1,4 @@
-"""The spread of the members' scores, in and out of domain."""
+"""The spread of the members' scores, in the training environment and outside it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _DATASETS = Rule(
 class MemberScoreDisplay:
     """Each member's score on several data sets, beside the unconstrained baseline's.
 
-    Members that score alike in domain and far apart elsewhere have learned different cues.
+    Members that score alike on validation rows and far apart elsewhere use different cues.
 
     Parameters
     ----------
@@ -51,9 +51,10 @@ class MemberScoreDisplay:
     --------
     >>> import pandas as pd
     >>> from skunderspec.plotting import MemberScoreDisplay
-    >>> scores = pd.DataFrame({"in domain": [0.95, 0.93], "new site": [0.52, 0.90]})
-    >>> MemberScoreDisplay(scores, baseline=[0.96, 0.55]).plot().ax_.get_ylabel()
-    'Accuracy'
+    >>> scores = pd.DataFrame({"validation": [0.95, 0.93], "new hospital": [0.52, 0.90]})
+    >>> display = MemberScoreDisplay(scores, baseline=[0.96, 0.55]).plot()
+    >>> [round(float(bar.get_height()), 2) for bar in display.ax_.patches]  # the members' spread
+    [0.02, 0.38]
     """
 
     def __init__(
@@ -87,7 +88,7 @@ class MemberScoreDisplay:
         ensemble : DiverseEnsembleClassifier
             Fitted.
         datasets : dict of str to (X, y)
-            Named sets of labelled rows, usually the in-domain one first.
+            Named sets of labelled rows, usually the training environment's first.
         metric : str or callable, default="accuracy"
             A name or function that :func:`~skunderspec.metrics.environment_score` accepts.
         ax : Axes, default=None

@@ -61,9 +61,9 @@ class ReliabilityDisplay(FromEstimator):
     >>> import numpy as np
     >>> from skunderspec.plotting import ReliabilityDisplay
     >>> rng = np.random.default_rng(0)
-    >>> risk, sites = rng.uniform(size=600), np.repeat(["A", "B"], 300)
-    >>> y = rng.uniform(size=600) < np.where(sites == "B", risk**2, risk)
-    >>> ReliabilityDisplay.from_predictions(y, risk, groups=sites, n_bins=2).curves.round(2)
+    >>> risk, groups = rng.uniform(size=600), np.repeat(["A", "B"], 300)
+    >>> y = rng.uniform(size=600) < np.where(groups == "B", risk**2, risk)
+    >>> ReliabilityDisplay.from_predictions(y, risk, groups=groups, n_bins=2).curves.round(2)
                  predicted  observed   low  high  n_samples
     environment
     A                 0.28      0.29  0.23  0.37        150

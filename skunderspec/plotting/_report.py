@@ -48,9 +48,9 @@ class EnvironmentReportDisplay(FromEstimator):
     >>> import numpy as np
     >>> from skunderspec.plotting import EnvironmentReportDisplay
     >>> rng = np.random.default_rng(0)
-    >>> risk, sites = rng.uniform(size=3000), np.repeat(list("ABCDEF"), 500)
+    >>> risk, groups = rng.uniform(size=3000), np.repeat(list("ABCDEF"), 500)
     >>> y = rng.uniform(size=3000) < risk**2
-    >>> display = EnvironmentReportDisplay.from_predictions(y, risk, groups=sites, random_state=0)
+    >>> display = EnvironmentReportDisplay.from_predictions(y, risk, groups=groups, random_state=0)
     >>> display.forecast.loc["observed_expected", ["estimate", "new_low", "new_high"]].round(2)
     estimate    0.66
     new_low     0.56
