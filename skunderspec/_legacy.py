@@ -41,14 +41,23 @@ def _name_the_metric(state: State) -> None:
 
 def _keep_the_fitted_scale(state: State) -> None:
     """A map was fitted to whatever its adapter read then: labels, or a sigmoid as logits."""
-    adapter: Any = state.get("estimator_")
+    source: Any = state.get("estimator_")
+    is_frozen = type(source).__name__ == "FrozenEstimator"
+    adapter = source.estimator if is_frozen else source
     if type(adapter).__name__ != "ModelAdapter":
         return
     settings = adapter.get_params(deep=False)
-    settings |= {"output": state["score_type_"], "classes": state["classes_"]}
-    if hasattr(settings["model"], "classes_"):
-        settings["model"] = settings["model"].predict
-    state["estimator_"] = type(adapter)(**settings)
+    model = settings["model"]
+    if settings["output"] == "auto":
+        is_module = any(base.__module__.startswith("torch.nn") for base in type(model).__mro__)
+        settings["output"] = "logit" if is_module else "probability"
+    if hasattr(model, "inplace_predict") and model.attr("best_iteration") is not None:
+        settings["model"] = model.copy()  # a Booster that stopped early gave all of its trees
+        settings["model"].set_attr(best_iteration=None)
+    elif hasattr(model, "classes_"):
+        settings["model"] = model.predict
+    adapter = type(adapter)(**settings | {"classes": state["classes_"]})
+    state["estimator_"] = type(source)(adapter) if is_frozen else adapter
 
 
 def _unstack_modules(members: State) -> None:

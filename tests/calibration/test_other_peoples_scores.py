@@ -121,18 +121,25 @@ def test_a_classifier_of_labels_alone_is_refused(binary):
         ModelAdapter(model).predict_proba(binary.X)
 
 
-@pytest.mark.parametrize("kind", ["labels", "sigmoid"])
-def test_a_map_of_the_first_release_keeps_the_scores_that_it_was_fitted_to(binary, kind):
+@pytest.mark.parametrize("wrap", [lambda adapter: adapter, FrozenEstimator])
+@pytest.mark.parametrize("kind", ["labels", "sigmoid", "all trees"])
+def test_a_map_of_the_first_release_keeps_the_scores_that_it_was_fitted_to(binary, kind, wrap):
     if kind == "labels":
         model = LogisticRegression().fit(binary.X, binary.y)
         as_read_then = ModelAdapter(model.predict)
+    elif kind == "all trees":
+        settings = {"objective": "binary:logistic", "nthread": 1}
+        model = xgboost.train(settings, xgboost.DMatrix(binary.X, binary.y), 6)
+        model.set_attr(best_iteration="1")
+        as_read_then = ModelAdapter(model.inplace_predict)
     else:
         model = torch.nn.Sequential(torch.nn.Linear(4, 1), torch.nn.Sigmoid())
         model[0].weight.data = torch.tensor([[-1.0, 1, 0, 0]])
         as_read_then = ModelAdapter(model, output="logit")
-    old = RobustIsotonicCalibrator(as_read_then).fit(binary.X, binary.y, groups=binary.sites)
+    old = RobustIsotonicCalibrator(wrap(as_read_then)).fit(binary.X, binary.y, groups=binary.sites)
     loaded = RobustIsotonicCalibrator.__new__(RobustIsotonicCalibrator)
-    loaded.__setstate__(vars(old) | dict.fromkeys(["estimator", "estimator_"], ModelAdapter(model)))
+    sources = dict.fromkeys(["estimator", "estimator_"], wrap(ModelAdapter(model)))
+    loaded.__setstate__(vars(old) | sources)
     found = pickle.loads(pickle.dumps(loaded)).predict_proba(binary.X)
     assert_array_equal(found, old.predict_proba(binary.X))
 
