@@ -133,6 +133,7 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
         one = Environments(np.array([0]), np.zeros(len(labels), dtype=np.intp))
         model, rows = _sources.frozen_rows(self._frozen(), X, labels, weights, one)
         _sources.keep_source(self, model, X)
+        self._uses_features_ = self.features is not None
         self._check_columns(X, reset=True)
         self.classes_, self.score_type_ = rows.classes, rows.score_type
         if not weights.all():
@@ -187,7 +188,7 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
             (X_unlabeled,) = X_unlabeled
         if X_unlabeled is not None:
             self._check_columns(X_unlabeled)
-        self.transformer_, self._uses_features_ = None, self.features is not None
+        self.transformer_ = None
         if _is_transformer(self.features):
             self.transformer_ = clone(self.features)
             if not isinstance(self.features, FrozenEstimator):
@@ -201,7 +202,7 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
 
     def _check_columns(self, X: Any, reset: bool = False) -> None:
         """The correction reads columns by position, even where the model finds them by name."""
-        if self.estimator_ is not None and _sources.has_columns(X):
+        if self._uses_features_ and self.estimator_ is not None and _sources.has_columns(X):
             validate_data(self, X, reset=reset, skip_check_array=True)
 
     def _inputs(self, X: Any, probabilities: np.ndarray | None) -> Any:

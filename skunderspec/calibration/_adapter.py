@@ -67,6 +67,8 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
     classes : array-like of shape (n_classes,), default=(0, 1)
         The labels, in the order of the model's columns. Where the model has the same labels in
         another order, they are matched by name. The default gives way to a model's ``classes_``.
+        scikit-learn's scorers of probabilities, such as "roc_auc", take the labels to be sorted,
+        and misread any other order. This package's scorers do not.
     output : {"auto", "probability", "logit"}, default="auto"
         What the model returns. "auto" means logits from a torch module, unless it ends in a
         sigmoid or a softmax, and from a classifier with only ``decision_function``. It means

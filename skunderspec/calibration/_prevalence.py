@@ -1,6 +1,7 @@
 """Probabilities for an environment whose classes have other, known frequencies."""
 
 from collections.abc import Mapping
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def shift_prevalence(y_prob: ArrayLike, *, source: Any, target: Any) -> np.ndarr
 
     Parameters
     ----------
-    y_prob : array-like of shape (n_samples,) or (n_samples, n_classes)
+    y_prob : float, or array-like of shape (n_samples,) or (n_samples, n_classes)
         Probabilities that are calibrated at the prevalence ``source``. One column is the positive
         class's.
     source, target : float, array-like of shape (n_classes,), dict or Series
@@ -44,6 +45,8 @@ def shift_prevalence(y_prob: ArrayLike, *, source: Any, target: Any) -> np.ndarr
     >>> shift_prevalence([0.05, 0.1, 0.15], source=0.1, target=0.2).round(4)
     array([0.1059, 0.2   , 0.2842])
     """
+    if isinstance(y_prob, Real):
+        return shift_prevalence([y_prob], source=source, target=target)[0]
     given = read_scores(y_prob, name="y_prob")
     columns = given.reshape(len(given), -1)
     is_single = columns.shape[1] == 1

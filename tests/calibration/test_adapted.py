@@ -244,3 +244,8 @@ def test_it_wraps_the_member_that_an_ensemble_selects():
     member = cases.ENSEMBLE.make(max_iter=30).fit(X[:500], Y[:500]).select(X[:50], TURNED[:50])
     score, _ = adapted_brier(TURNED, 200, model=FrozenEstimator(member))
     assert score < brier(member.predict_proba(X), TURNED) - 0.05
+
+
+def test_the_scores_alone_take_token_ids_padded_to_another_length():
+    adapted = AdaptedClassifier(MODEL, features=None).fit(X[:50], SHIFTED[:50])
+    assert_array_equal(adapted.predict_proba(np.c_[X, 0 * X]), adapted.predict_proba(X))

@@ -48,3 +48,7 @@ def test_certainty_stays_unless_the_class_cannot_occur():
 def test_bad_input(change, message):
     with pytest.raises(ValueError, match=message):
         shift_prevalence(**{"y_prob": RISKS, "source": 0.1, "target": 0.2} | change)
+
+
+def test_one_risk_gives_one_risk():
+    assert shift_prevalence(0.15, source=0.1, target=0.2) == pytest.approx(0.2842, abs=1e-4)
