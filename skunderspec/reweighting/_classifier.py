@@ -186,7 +186,8 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         y : array-like of shape (n_samples,)
             The class labels.
         sample_weight : array-like of shape (n_samples,), default=None
-            How much each row counts. Rows of weight 0 are left out.
+            How much each row counts. Rows of weight 0 are left out. For the default model,
+            weights that average less than 1 are scaled up to 1.
         groups : array-like of shape (n_samples,) or (n_samples, n_columns), default=None
             The environment of each row. Without it the result is the plain model, with a
             ``MissingGroupsWarning``.
@@ -202,6 +203,8 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         if self.estimator is None:
             names = getattr(self, "feature_names_in_", None)
             all_weights = without_wild_rows(X, all_weights, names)
+            # The prior is meant for rows that count about 1, and would swamp weights that sum to 1.
+            all_weights = all_weights / min(all_weights[all_weights > 0].mean(), 1)
         self.classes_, codes = find_classes(labels, all_weights)
         self.environments_, environments = check_groups(groups, all_weights)
 

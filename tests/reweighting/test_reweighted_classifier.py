@@ -239,3 +239,12 @@ def test_natural_differences_do_no_harm(name):
         rows = groups != left_out
         model = fitted(X=X[rows], y=y[rows], groups=groups[rows])
         assert not model.shortcut_found_
+
+
+def test_weights_that_sum_to_one_do_not_flatten_the_default_model():
+    X, y, sites = cases.site_data()
+    plain, weighted = (
+        ReweightedClassifier(random_state=0).fit(X, y, weights, groups=sites).predict_proba(X)
+        for weights in (None, np.full(len(y), 1 / len(y)))
+    )
+    assert_allclose(weighted, plain, atol=1e-6)
