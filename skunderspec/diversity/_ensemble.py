@@ -17,6 +17,7 @@ from skunderspec._nn.estimator import ModuleEstimator, check_fitted_inputs, unpa
 from skunderspec._nn.inputs import Matrix
 from skunderspec._nn.module_inputs import ModuleInputs
 from skunderspec._nn.runtime import training_device
+from skunderspec._nn.scale_warning import warn_of_scale
 from skunderspec._nn.settings import NETWORK_RULES, Settings
 from skunderspec._nn.training import Trainer
 from skunderspec._nn.wild_cells import without_wild_rows
@@ -39,12 +40,7 @@ from skunderspec.diversity._member_classifier import MemberClassifier
 from skunderspec.diversity._members import Members, to_probabilities
 from skunderspec.diversity._plan import Request
 from skunderspec.diversity._selection import SCORING, Judge, merge_best, most_telling_rows, ranked
-from skunderspec.diversity._side_inputs import (
-    FEATURE_GROUPS,
-    check_other_rows,
-    unwrap,
-    warn_of_scale,
-)
+from skunderspec.diversity._side_inputs import FEATURE_GROUPS, check_other_rows, unwrap
 from skunderspec.diversity._stacks import NO_GRADIENTS
 from skunderspec.diversity._stages import Fit, run_stages
 from skunderspec.diversity._task import MemberTask, Schedule

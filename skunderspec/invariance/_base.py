@@ -19,6 +19,7 @@ from skunderspec._nn.estimator import ModuleEstimator, check_fitted_inputs, unpa
 from skunderspec._nn.inputs import CHUNK_CELLS, Matrix
 from skunderspec._nn.mlp import MLP, mlp_outputs, mlp_state
 from skunderspec._nn.runtime import training_device
+from skunderspec._nn.scale_warning import warn_unless_like
 from skunderspec._nn.scaling import Scaling, fit_scaling
 from skunderspec._nn.settings import NETWORK_RULES, Settings
 from skunderspec._nn.training import Trainer
@@ -119,6 +120,7 @@ class EnvironmentNetwork(ModuleEstimator):
     def _validation_rows(self, like: Rows, validation_data: Any) -> Rows:
         X, y, groups = unpack_validation_data(validation_data)
         X = check_fitted_inputs(self, X, has_module=self.module is not None, name="validation_data")
+        warn_unless_like(X, "validation_data", like.X)
         n_rows = X.shape[0]
         codes = np.zeros(n_rows, dtype=np.intp)
         if groups is not None:

@@ -13,6 +13,7 @@ from sklearn.model_selection import GridSearchCV
 from skorch import callbacks
 from torch import nn
 
+from skunderspec.exceptions import DataScaleWarning
 from tests import cases
 from tests.cases import each, fit, fitted_output, output, site_data
 
@@ -141,6 +142,13 @@ def test_validation_rows_may_come_from_other_environments(penalty):
 def test_bad_validation_data_is_explained(case, given, message):
     with pytest.raises(ValueError, match=message):
         fit(case.make(), X, Y, SITES, validation_data=given)
+
+
+@every_family
+@pytest.mark.parametrize("module", [None, Network])
+def test_validation_rows_that_missed_the_scaler_draw_a_warning(case, module):
+    with pytest.warns(DataScaleWarning, match="validation_data is on another scale.*yourself"):
+        fit(case.make(module=module), X, Y, SITES, validation_data=(50 * X_VAL + 100, Y_VAL))
 
 
 def test_a_checkpoint_holds_the_modules_weights(tmp_path):
