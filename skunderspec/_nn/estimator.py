@@ -8,7 +8,7 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, clone
 
 from skunderspec._nn.inputs import Matrix, check_inputs
-from skunderspec._nn.module_inputs import ModuleInputs
+from skunderspec._nn.module_inputs import ModuleInputs, regather
 from skunderspec._nn.probing import takes_ids
 from skunderspec._nn.runtime import borrowed_global_generator, make_generator
 from skunderspec._nn.settings import Settings
@@ -64,7 +64,7 @@ class ModuleEstimator(Saved, BaseEstimator):
         """Check X, and record its shape, its names and the type in which a module gets it."""
         if self._is_warm:
             return check_fitted_inputs(self, X, has_module=self.module is not None)
-        self._input_type = None
+        X, self._input_type = X if self.module is None else regather(X), None
         if self.module is not None and self.input_dtype != "auto":
             self._input_type = str(self.input_dtype).removeprefix("torch.")
         if _is_structured(X, self.module is not None, "X"):
@@ -86,7 +86,7 @@ class ModuleEstimator(Saved, BaseEstimator):
 
 def check_fitted_inputs(estimator: Any, X: Any, *, has_module: bool, name: str = "X") -> Matrix:
     """Check more rows for an estimator that has seen its training rows."""
-    cast = _cast(estimator)
+    X, cast = regather(X) if has_module else X, _cast(estimator)
     # Texts may be padded to another length than in training.
     is_text = cast is torch.int64 and not hasattr(estimator, "feature_names_in_")
     if _is_structured(X, has_module, name) or estimator._row_shape is None or is_text:

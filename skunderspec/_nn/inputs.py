@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import validate_data
 
@@ -51,4 +50,4 @@ def row_size(X: Matrix) -> int:
 def read_rows(X: Matrix, rows: slice | np.ndarray) -> np.ndarray:
     """A dense float64 copy of a few rows."""
     block = X[rows]
-    return np.array(block.toarray() if sparse.issparse(block) else block, np.float64, order="C")
+    return np.array(block.toarray() if hasattr(block, "toarray") else block, np.float64, order="C")

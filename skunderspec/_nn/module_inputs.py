@@ -55,6 +55,13 @@ class ModuleInputs:
             batch = map_input(lambda values: torch.from_numpy(values[rows]), self.source)
         return map_input(lambda values: self._typed(values, float_type), batch)
 
+    def toarray(self) -> np.ndarray:
+        """For a few rows of a Dataset that was given beside an array."""
+        batch = self.read(np.arange(self.shape[0]), torch.float64)
+        if isinstance(batch, dict):
+            raise ValueError("X was an array, but these rows are a mapping. Pass them like X.")
+        return batch.numpy()
+
     def _typed(self, values: Tensor, float_type: torch.dtype) -> Tensor:
         if not values.is_floating_point():
             return values.to(self.cast or values.dtype)
@@ -67,6 +74,18 @@ class ModuleInputs:
                 "set input_dtype to a floating type."
             )
         return typed
+
+
+def regather(X: Any) -> Any:
+    """A search cuts a Dataset into lists of its items. Those that are no array become one again."""
+    if not (isinstance(X, list) and X):
+        return X
+    is_pair = isinstance(X[0], tuple) and len(X[0]) > 0
+    first = X[0][0] if is_pair else X[0]
+    is_item = is_mapping(first)
+    if is_pair and getattr(first, "shape", ()):
+        is_item = isinstance(first, Tensor) or first.shape != np.shape(X[0][-1])
+    return torch.utils.data.Subset(X, range(len(X))) if is_item else X  # type: ignore[arg-type]
 
 
 def map_input(function: Callable[[Any], Any], x: Any) -> Any:

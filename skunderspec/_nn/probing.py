@@ -1,7 +1,7 @@
 """What a user's module is like: its size, the type that it takes, and how it ends."""
 
 import math
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -71,6 +71,11 @@ def takes_ids(module: nn.Module, ids: Tensor) -> bool:
     """Whether integers go to an embedding. If other layers need floats of them, they do not."""
     if not any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules()):
         return False
+    # A module for a table may pick out its own ids, and compute with the other columns.
+    with suppress(ValueError, RuntimeError), torch.enable_grad():
+        x = ids.to(module_dtype(module)).requires_grad_()
+        if torch.autograd.grad(run_module(module, x).sum(), x, allow_unused=True)[0] is not None:
+            return False
     try:
         with torch.no_grad():
             run_module(module, ids)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.model_selection import cross_val_score
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
@@ -86,6 +87,47 @@ def test_a_transformer_is_fine_tuned_on_its_tokenizers_output():
         max_iter=40,
     )
     assert model.score(tokens, Y) > 0.95
+
+
+@each([cases.CLOVE, cases.ENSEMBLE])
+def test_scikit_learn_can_split_a_dataset(case):
+    def scores(tokens):
+        params = {"X_unlabeled": (tokens,)} if case is cases.ENSEMBLE else {"groups": SITES}
+        model, options = case.make(module=Text), {"cv": 2, "scoring": "neg_log_loss"}
+        return cross_val_score(model, tokens, Y, params=params, error_score="raise", **options)
+
+    expected = scores(IDS)
+    for tokens in (
+        TensorDataset(torch.tensor(IDS), torch.tensor(Y)),
+        Items(lambda row: (IDS[row], Y[row])),
+        Items(lambda row: {name: values[row] for name, values in TOKENS.items()}),
+    ):
+        assert_allclose(scores(tokens), expected, atol=1e-5)
+
+
+def test_the_unlabeled_rows_may_be_a_dataset_beside_an_array():
+    expected, found = (
+        cases.ENSEMBLE.make(module=linear).fit(X, Y, X_unlabeled=rows).predict_proba(X)
+        for rows in (2 * X, TensorDataset(torch.tensor(2 * X)))
+    )
+    assert_allclose(found, expected, atol=1e-5)
+
+
+class Table(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.codes, self.numbers = nn.Embedding(20, 1), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.codes(x[:, 0].long()) + self.numbers(x[:, 1:].float())
+
+
+@every_family
+def test_a_module_that_picks_out_its_own_ids_gets_floats(case):
+    from_integers, from_floats = (
+        fit(case.make(module=Table), rows, Y, SITES) for rows in (IDS, IDS.astype(float))
+    )
+    assert_allclose(output(from_integers, IDS + 0.5), output(from_floats, IDS + 0.5), atol=1e-5)
 
 
 class Lookup(nn.Module):
