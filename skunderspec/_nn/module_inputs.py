@@ -80,11 +80,11 @@ def regather(X: Any) -> Any:
     """A search cuts a Dataset into lists of its items. Those that are no array become one again."""
     if not (isinstance(X, list) and X):
         return X
-    is_pair = isinstance(X[0], tuple) and len(X[0]) > 0
-    first = X[0][0] if is_pair else X[0]
-    is_item = is_mapping(first)
-    if is_pair and getattr(first, "shape", ()):
-        is_item = isinstance(first, Tensor) or first.shape != np.shape(X[0][-1])
+    parts = X[0] if isinstance(X[0], tuple) and X[0] else ()
+    is_item = is_mapping(parts[0] if parts else X[0])
+    shapes = [tuple(getattr(part, "shape", ())) for part in parts]
+    if shapes and shapes[0]:  # several parts of one shape are the rows of an array
+        is_item = len(set(shapes)) > 1 or (len(parts) == 1 and isinstance(parts[0], Tensor))
     return torch.utils.data.Subset(X, range(len(X))) if is_item else X  # type: ignore[arg-type]
 
 

@@ -105,6 +105,12 @@ def test_scikit_learn_can_split_a_dataset(case):
         assert_allclose(scores(tokens), expected, atol=1e-5)
 
 
+def test_tuples_of_tensors_of_one_shape_stay_the_rows_of_an_array():
+    stacked, model = X.reshape(-1, 2, 3), cases.CLOVE.make(module=lambda: linear(nn.Flatten()))
+    rows = [tuple(row) for row in torch.tensor(stacked)]
+    assert_allclose(fit(model, rows, Y, SITES).predict_proba(rows), model.predict_proba(stacked))
+
+
 def test_the_unlabeled_rows_may_be_a_dataset_beside_an_array():
     expected, found = (
         cases.ENSEMBLE.make(module=linear).fit(X, Y, X_unlabeled=rows).predict_proba(X)
