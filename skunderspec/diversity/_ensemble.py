@@ -484,6 +484,9 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     ) -> MemberClassifier:
         """Pick the best of the members and the baseline, which wins a tie.
 
+        If the unlabeled rows of the fit showed no shift (``cues_.shows_no_shift``) and there is
+        no ``scoring``, a member must be more accurate than the baseline by more than luck.
+
         Parameters
         ----------
         X_val : array-like or sparse matrix of shape (n_val, n_features)
@@ -552,8 +555,10 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         pool = [judge.assess(self.member(m)) for m in range(self.n_estimators_)]
         if task is not None and (masks := self._fit.masks) is not None:
             pool = merge_best(pool, masks, task, judge, partial(MemberClassifier._from, self))
-        baseline = MemberClassifier._from(self, self.baseline_._network, ())
-        return ranked([judge.assess(baseline), *pool])[0].model
+        baseline = judge.assess(MemberClassifier._from(self, self.baseline_._network, ()))
+        if judge.scoring is None and self.cues_ is not None and self.cues_.shows_no_shift:
+            pool = judge.beyond_luck(pool, baseline)
+        return ranked([baseline, *pool])[0].model
 
     def rows_to_label(self, X_unlabeled: Any, n_rows: int = 20) -> np.ndarray:
         """Name the rows whose labels would best tell the members and the baseline apart.

@@ -1,9 +1,11 @@
 """Turning the members into one model: selection, distillation, and which rows to label for them."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.stats import norm
 from sklearn.metrics import check_scoring
 
 from skunderspec._nn.inputs import Matrix
@@ -18,7 +20,7 @@ SCORING = NONE | Rule(
     "the name of a scikit-learn scorer, or a function (estimator, X, y)",
     lambda value: isinstance(value, str) or callable(value),
 )
-_MAX_PAIR_CELLS = 2**23
+_MAX_PAIR_CELLS, _LEVEL = 2**23, 0.02
 
 
 class Candidate(NamedTuple):
@@ -50,6 +52,15 @@ class Judge(NamedTuple):
             )
         brier = np.average(errors.sum(axis=1), weights=self.weights)
         return Candidate(model, float(score), float(brier))
+
+    def beyond_luck(self, pool: list[Candidate], baseline: Candidate) -> list[Candidate]:
+        """Those more accurate than the baseline by a sign test, allowing for their number."""
+        hits = [c.model._probabilities(self.X).argmax(axis=1) == self.y for c in (baseline, *pool)]
+        gains = (np.array(hits[1:], dtype=float) - hits[0]) * (
+            1 if self.weights is None else self.weights
+        )
+        is_clear = gains.sum(axis=1) > norm.isf(_LEVEL / len(pool)) * np.linalg.norm(gains, axis=1)
+        return list(compress(pool, is_clear))
 
 
 def ranked(candidates: list[Candidate]) -> list[Candidate]:

@@ -123,3 +123,14 @@ def test_any_member_is_a_classifier(data, fitted):
     assert not hasattr(fitted.member(0), "module_")
     with pytest.raises(ValueError, match="index must be an integer from -3 to 2"):
         fitted.member(3)
+
+
+def test_with_no_shift_a_member_must_beat_the_baseline_by_more_than_luck(data):
+    fitted = DiverseEnsembleClassifier(max_iter=100, random_state=0)
+    fitted.fit(data.X[:700], data.y[:700], X_unlabeled=data.X[700:])
+    assert fitted.cues_.shows_no_shift
+    X, y = data.X_target[0], data.y_target[0]
+    few = np.flatnonzero(fitted.baseline_.predict(X) != y)[:3]
+    assert fitted.select(X[few], y[few], scoring="accuracy").members_
+    assert not fitted.select(X[few], y[few]).members_
+    assert fitted.select(X, y).members_

@@ -57,6 +57,12 @@ class Cues(Saved):
         return len(self.strengths)
 
     @property
+    def shows_no_shift(self) -> bool:
+        """Whether unlabeled rows were searched, and no cues came apart in them."""
+        rivals = {search["search"]: search["rivals"] for search in self.searches}
+        return rivals.get("recombination", np.nan) < 2 and not any(n > 1 for n in rivals.values())
+
+    @property
     def table(self) -> pd.DataFrame:
         """The evidence of each search that was tried.
 
