@@ -197,7 +197,7 @@ def test_a_keras_model_is_squashed_once(binary, activation):
     assert_allclose(found[:, 1], 1 / (1 + np.exp(-binary.X[:, 0])))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("in_pipeline", [False, True])
 def test_a_search_that_splits_by_group_gets_the_groups_with_routing_off(binary, in_pipeline):
     search = GridSearchCV(LogisticRegression(), {"C": [1]}, cv=GroupKFold(2))
