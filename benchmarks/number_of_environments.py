@@ -1,5 +1,6 @@
 """How many environments CLOvE needs, beside the theorem's k > 2d for d spurious features.
 
+The penalty is always on, with a weight of a tenth of the rows.
 Saves ``number_of_environments.png`` in the output folder.
 """
 
@@ -7,7 +8,8 @@ import matplotlib.pyplot as plt
 import pandas as pd
 
 from benchmarks._report import OUTPUT, show
-from benchmarks.linear_gaussian import CLASSIFIERS, measure
+from benchmarks.linear_gaussian import measure
+from skunderspec import CLOvEClassifier
 from skunderspec.datasets import make_linear_gaussian_classification
 
 N_SPURIOUS = 5
@@ -23,7 +25,8 @@ def ratios(method: str) -> pd.DataFrame:
             data = make_linear_gaussian_classification(
                 n_environments=count, n_spurious=N_SPURIOUS, random_state=seed
             )
-            table.loc[seed, count] = measure(CLASSIFIERS[method], data, seed)[0]
+            model = CLOvEClassifier(penalty_weight=len(data.y) / 10 if method == "CLOvE" else 0)
+            table.loc[seed, count] = measure(model, data, seed)[0]
     return table
 
 

@@ -72,6 +72,7 @@ def with_larger_batches() -> pd.DataFrame:
 def cost_of_the_trials() -> pd.DataFrame:
     tasks = {
         "two-bit": (CLOvEClassifier, datasets.make_two_bit),
+        "two-bit, large": (CLOvEClassifier, partial(datasets.make_two_bit, 100_000)),
         "linear-Gaussian": (CLOvEClassifier, datasets.make_linear_gaussian_classification),
         "regression": (CLOvERegressor, datasets.make_linear_gaussian_regression),
     }

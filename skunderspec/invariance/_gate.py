@@ -57,6 +57,8 @@ def look_for_shortcut(
         return Verdict([])
     if _is_too_small_to_validate(trainer, replace(problem, rows=seen)):
         trainer = replace(trainer, settings=replace(trainer.settings, early_stopping=False))
+    if (alpha := trainer.settings.alpha) != "auto":  # as strong for each row as in the final fit
+        trainer = replace(trainer, settings=replace(trainer.settings, alpha=alpha / 2))
     unseen = merge_repeated_rows(unseen)
 
     def trial(

@@ -61,6 +61,13 @@ def test_prevalence_and_size_are_no_shortcut_and_give_the_plain_model(kind, sett
     assert_array_equal(*(getattr(m, "decision_function", m.predict)(X) for m in (default, plain)))
 
 
+def test_a_given_alpha_shrinks_the_trials_no_more_than_the_final_fit():
+    X, signal, noise, groups = ordinary_rows()
+    model = CLOvEClassifier(alpha=3000, random_state=0).fit(X, signal + noise > 0, groups=groups)
+    last = {record["stage"]: record["l2"] for record in model.history_}
+    assert last["plain trial: calibration"] == pytest.approx(last["calibration"], rel=0.15)
+
+
 def test_noisier_labels_are_no_shortcut_although_a_weak_model_would_hide_them():
     X, signal, noise, groups = ordinary_rows(10_000)
     model = CLOvEClassifier(random_state=0).fit(X, signal + noise * (1 + groups) > 0, groups=groups)
