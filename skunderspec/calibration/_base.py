@@ -110,8 +110,8 @@ class BaseCalibrator(
         sample_weight : array-like of shape (n_samples,), default=None
             How many times each row counts. Weights that average less than 1 are scaled up to 1.
         groups : array-like of shape (n_samples,), default=None
-            The environment of each row. A group splitter gets it too. Without it, all rows form
-            one environment, with a ``MissingGroupsWarning``.
+            The environment of each row. The splitter ``cv`` gets it too. Without it, all rows
+            form one environment, with a ``MissingGroupsWarning``.
         **fit_params : dict
             Arguments for the ``fit`` of an unfitted model, or any routed metadata.
 
@@ -125,7 +125,7 @@ class BaseCalibrator(
         return self._fit_rows(rows)
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Calibrated probabilities, of shape (n_samples, n_classes). They need no groups."""
+        """Calibrated probabilities, of shape (n_samples, n_classes). They need no ``groups``."""
         check_is_fitted(self)
         return self.calibrate(_sources.new_scores(self, X))
 

@@ -25,7 +25,7 @@ class Diagnosis(Saved):
     ----------
     rivals : tuple of int
         The largest set of members that all fit the validation rows, yet disagree with one
-        another out of domain.
+        another on the unlabeled rows.
     scores : ndarray of shape (n_members,)
         Each member's accuracy on the validation rows.
     baseline_score : float
@@ -172,7 +172,7 @@ def assess(
     feature_names: list[str],
     classes: list[Any],
 ) -> Diagnosis:
-    """From the members' probabilities ``inside`` and ``outside`` the training domain."""
+    """From the members' probabilities ``inside`` and ``outside`` the training environment."""
     n_members, baseline_score = len(inside), float(np.mean(baseline.argmax(axis=1) == y))
     judged = outside.argmax(axis=2)[:, is_unseen]
     comparison = Comparison(inside.argmax(axis=2), y, judged, len(classes))

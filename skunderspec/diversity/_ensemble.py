@@ -53,9 +53,9 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
 
     The members train together, under penalties that make them rely on different cues. Use
     :meth:`diagnose` to see how many explanations there are, and :meth:`select` or :meth:`distill`
-    to keep the one that holds on a few labelled rows from the target domain. This is the method
-    of Teney, Peyrard and Abbasnejad, "Predicting is not Understanding: Recognizing and Addressing
-    Underspecification in Machine Learning", with the changes that :doc:`/diversity` describes.
+    to keep the one that holds on a few labelled rows from the target environment. This is the
+    method of Teney, Peyrard and Abbasnejad, "Predicting is not Understanding: Recognizing and
+    Addressing Underspecification in Machine Learning", with the changes in :doc:`/diversity`.
 
     Parameters
     ----------
@@ -292,10 +292,10 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             Rows without labels, as varied as those expected in use. Under "prediction", a fifth
             of them, up to 1,000, is kept out of training, for evidence.
         X_val, y_val : array-like, default=None
-            Labelled rows from the target domain. If given, the fit ends with :meth:`distill`,
+            Labelled rows from the target environment. If given, the fit ends with :meth:`distill`,
             and :meth:`predict` uses the result.
         validation_data : tuple, default=None
-            ``(X, y)``, rows of the training domain for early stopping and callbacks.
+            ``(X, y)``, rows of the training environment for early stopping and callbacks.
 
         Returns
         -------
@@ -382,7 +382,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     def predict_proba(self, X: Any) -> np.ndarray:
         """Combine the members, or use ``best_estimator_`` if the fit chose one.
 
-        The combination is tuned to match the baseline in domain, so it leans on the same cues.
+        It is tuned to match the baseline in the training environment, so it leans on the same cues.
 
         Parameters
         ----------
@@ -490,7 +490,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         Parameters
         ----------
         X_val : array-like or sparse matrix of shape (n_val, n_features)
-            Rows from the target domain. :meth:`rows_to_label` helps to choose them.
+            Rows from the target environment. :meth:`rows_to_label` helps to choose them.
         y_val : array-like of shape (n_val,)
             Their labels.
         scoring : str or callable, default=None
@@ -532,7 +532,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         sample_weight : array-like of shape (n_samples,), default=None
             Their weights.
         X_val : array-like or sparse matrix of shape (n_val, n_features)
-            Rows from the target domain.
+            Rows from the target environment.
         y_val : array-like of shape (n_val,)
             Their labels.
         scoring : str or callable, default=None
@@ -569,7 +569,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         Parameters
         ----------
         X_unlabeled : array-like or sparse matrix of shape (n_unlabeled, n_features)
-            Rows from the target domain.
+            Rows from the target environment.
         n_rows : int, default=20
             How many you can label.
 
@@ -601,7 +601,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         Parameters
         ----------
         X_val : array-like or sparse matrix of shape (n_val, n_features)
-            Held-out rows from the *training* domain.
+            Held-out rows from the *training* environment.
         y_val : array-like of shape (n_val,)
             Their labels.
         X_unlabeled : array-like or sparse matrix of shape (n_unlabeled, n_features)

@@ -67,8 +67,9 @@ class Cues(Saved):
         """The evidence of each search that was tried.
 
         "cues" counts those that predict held-out labels. Given unlabeled rows, "rivals" counts
-        those that also disagree with one another there, more than in domain. "separation" adds up
-        that excess for each cue, and averages over the cues, so fragments of one cue score little.
+        those that also disagree with one another more there than on labelled rows. "separation"
+        adds up that excess for each cue, and averages over the cues, so fragments of one cue score
+        little.
         """
         columns = ["search", "cues", "rivals", "separation"]
         table = pd.DataFrame(self.searches, columns=columns).set_index("search")
