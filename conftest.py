@@ -1,5 +1,6 @@
 """Settings and fixtures for the tests and for the code in the docs."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,11 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks the objects of torch and the other libraries
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

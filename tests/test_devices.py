@@ -63,6 +63,9 @@ class PretendAccelerator(TorchDispatchMode):
             if operation is aten._local_scalar_dense.default:
                 self.n_reads += 1
                 return torch.ones((), dtype=args[0].dtype).item()
+            if operation is aten.equal.default:
+                self.n_reads += 1
+                return args[0].shape == args[1].shape
             if operation is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
                 self.n_reads += 1
                 return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)

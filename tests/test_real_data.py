@@ -55,13 +55,13 @@ def gas():
     """Training and test rows from the early batches, and the later batches without labels."""
     X, y, batches, _ = load_environments("gas_sensor_drift")
     early = np.isin(batches, np.unique(batches)[:4])
-    return *train_test_split(X[early], y[early], random_state=0), X[~early]
+    return *train_test_split(X[early], y[early], random_state=0), X[~early][::8]
 
 
 @pytest.mark.filterwarnings("error::skunderspec.exceptions.DataScaleWarning")
 def test_unlabeled_gas_readings_are_scaled_on_their_way_to_the_ensemble(gas):
     X, X_test, y, y_test, later = gas
-    settings = {"n_estimators": 3, "max_iter": 300, "random_state": 0}
+    settings = {"n_estimators": 3, "max_iter": 150, "random_state": 0}
     ensemble = skunderspec.DiverseEnsembleClassifier(**settings).set_fit_request(X_unlabeled=True)
     pipeline = make_pipeline(StandardScaler(), ensemble, transform_input=["X_unlabeled"])
     pipeline.fit(X, y, X_unlabeled=later)

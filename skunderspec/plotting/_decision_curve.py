@@ -52,13 +52,13 @@ class DecisionCurveDisplay(FromEstimator):
     >>> y = rng.uniform(size=2000) < np.where(groups == "B", risk**3, risk)
     >>> cuts = [0.2, 0.6]
     >>> display = DecisionCurveDisplay.from_predictions(y, risk, groups=groups, thresholds=cuts)
-    >>> display.curves.round(2)
-                 threshold  net_benefit   low  high  treat_all
+    >>> display.curves.round(3)
+                 threshold  net_benefit    low   high  treat_all
     environment
-    A                  0.2         0.42  0.38  0.45       0.40
-    A                  0.6         0.22  0.18  0.26      -0.20
-    B                  0.2         0.12  0.09  0.15       0.07
-    B                  0.6        -0.03 -0.07  0.02      -0.87
+    A                  0.2        0.416  0.380  0.452      0.398
+    A                  0.6        0.222  0.179  0.264     -0.205
+    B                  0.2        0.119  0.087  0.151      0.065
+    B                  0.6       -0.028 -0.075  0.019     -0.870
     """
 
     def __init__(self, curves: pd.DataFrame, *, standardized: bool = False) -> None:

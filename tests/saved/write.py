@@ -14,6 +14,7 @@ import sklearn
 import skops.io
 import torch
 from scipy.special import expit, softmax
+from scipy.stats import ortho_group
 from sklearn.base import BaseEstimator
 from sklearn.naive_bayes import GaussianNB
 from torch import nn
@@ -102,7 +103,7 @@ def networks():
 
 def reweighted():
     """Naive Bayes is the scikit-learn model whose files change least between its releases."""
-    data = cases.shortcut_data(300)
+    data = cases.shortcut_data()
     model = cases.REWEIGHTED.make(estimator=GaussianNB())
     yield "ReweightedClassifier", model.fit(data.X, data.y, groups=data.groups), data.X
 
@@ -125,6 +126,11 @@ def rarer_ensembles():
     ensemble.fit(data.X, data.y, X_unlabeled=data.X_unlabeled)
     yield "ensemble-unmixed", ensemble, data.X
     data = make_redundant_cues(600, n_cues=2, n_noise_features=2, random_state=0)
+    rotation = ortho_group.rvs(data.X.shape[1], random_state=0)
+    ensemble = cases.ENSEMBLE.make(independence="prediction", max_iter=60)
+    ensemble.fit(data.X @ rotation, data.y, X_unlabeled=data.X_unlabeled @ rotation)
+    yield "ensemble-recombined", ensemble, data.X @ rotation
+    yield "Cues", ensemble.cues_, data.X
     for name, settings in {
         "row-masks": {"per_row_masks": True},
         "feature-groups": {"feature_groups": np.arange(data.X.shape[1]) % 3 - 1},
