@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
-from sklearn.model_selection import GroupKFold
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
@@ -18,18 +17,10 @@ ALGORITHMS = {
     "CORAL": MultiEnvironmentClassifier("coral"),
     "IRM": MultiEnvironmentClassifier("irm"),
 }
-WEIGHTS = [0, 10, "auto"]
 
 
 def slides_models(
-    X: Any,
-    y: np.ndarray,
-    groups: np.ndarray,
-    held_out: np.ndarray,
-    *,
-    penalty_weight: float | str,
-    width: int,
-    seed: int,
+    X: Any, y: np.ndarray, groups: np.ndarray, held_out: np.ndarray, *, width: int, seed: int
 ) -> Iterator[tuple[str, str, Any]]:
     """Each cell of the table, as (algorithm, variant, fitted model).
 
@@ -45,37 +36,18 @@ def slides_models(
             calibrator = RobustIsotonicCalibrator(FrozenEstimator(network), objective=objective)
             calibrator.fit(X[held_out], y[held_out], groups=groups[held_out])
             yield algorithm, variant, calibrator
-        yield algorithm, "CLOvE", _with_head(network, X, y, groups, penalty_weight)
-
-
-def search_head_weight(
-    X: Any, y: np.ndarray, groups: np.ndarray, held_out: np.ndarray, *, width: int, seed: int
-) -> float | str:
-    """The weight that makes a head on ERM most accurate on training environments left out.
-
-    Each fold trains its own network, whose features would otherwise have seen them all.
-    """
-    accuracies = np.zeros(len(WEIGHTS))
-    for seen, unseen in GroupKFold(min(3, len(np.unique(groups)))).split(y, groups=groups):
-        rows = seen[~held_out[seen]]
-        network = _network("ERM", width, seed).fit(X[rows], y[rows], groups=groups[rows])
-        heads = (_with_head(network, X[seen], y[seen], groups[seen], w) for w in WEIGHTS)
-        accuracies += [head.score(X[unseen], y[unseen]) for head in heads]
-    return WEIGHTS[accuracies.argmax()]
+        yield algorithm, "CLOvE", _with_head(network, X, y, groups)
 
 
 def _network(algorithm: str, width: int, seed: int) -> MultiEnvironmentClassifier:
     return clone(ALGORITHMS[algorithm]).set_params(hidden_layer_sizes=(width,), random_state=seed)
 
 
-def _with_head(
-    network: Any, X: Any, y: np.ndarray, groups: np.ndarray, penalty_weight: float | str
-) -> Pipeline:
+def _with_head(network: Any, X: Any, y: np.ndarray, groups: np.ndarray) -> Pipeline:
     """Three layers, which stop early or would overfit features that have seen most of the rows."""
     frozen = FunctionTransformer(partial(_hidden_layer, network))
     head = CLOvEClassifier(
         hidden_layer_sizes=2 * network.hidden_layer_sizes,
-        penalty_weight=penalty_weight,
         early_stopping=True,
         random_state=network.random_state,
     )

@@ -21,7 +21,7 @@ from benchmarks._report import mean_and_error, show
 from skunderspec import DiverseEnsembleClassifier, ManifoldProjector
 from skunderspec.exceptions import DataScaleWarning
 
-SEEDS, N_LABELS, N_DRAWS = range(100, 105), 100, 5
+SEEDS, N_LABELS, N_DRAWS = range(100, 102), 100, 5
 # The ablation is shorter than a default fit, so that the table takes minutes.
 ABLATION = {"n_estimators": 12, "independence": "cosine", "max_iter": 300, "batch_size": 64}
 N_COMPONENTS, DISTILLED = 64, "+ hard PCA, fine-tuning, distillation"

@@ -10,10 +10,10 @@ import pandas as pd
 
 from benchmarks._left_out import leave_out, over_environments, scores
 from benchmarks._report import mean_and_error, show
-from benchmarks._slides import search_head_weight, slides_models
+from benchmarks._slides import slides_models
 from skunderspec.model_selection import WithinEnvironmentSplit
 
-SEEDS = range(103, 106)
+SEEDS = range(103, 105)
 
 
 def measure(data_set: str, environment: Any) -> list[dict]:
@@ -23,11 +23,9 @@ def measure(data_set: str, environment: Any) -> list[dict]:
         split = WithinEnvironmentSplit(1, test_size=0.2, random_state=seed)
         [(_, rows)] = split.split(X, y, groups)
         held_out = np.isin(np.arange(len(y)), rows)
-        weight = search_head_weight(X, y, groups, held_out, width=16, seed=seed)
-        for algorithm, variant, model in slides_models(
-            X, y, groups, held_out, penalty_weight=weight, width=16, seed=seed
-        ):
-            cell = {"algorithm": algorithm, "variant": variant, "weight": str(weight), "seed": seed}
+        for algorithm, variant, model in slides_models(X, y, groups, held_out, width=16, seed=seed):
+            found = variant == "CLOvE" and model[-1].shortcut_found_
+            cell = {"algorithm": algorithm, "variant": variant, "found": found, "seed": seed}
             records.append(cell | scores(model, X_test, y_test))
     return records
 
@@ -42,8 +40,8 @@ def main() -> None:
     gains = by_seed.sub(by_seed["original"], axis=0).groupby(["algorithm", "seed"]).mean()
     errors = gains.groupby("algorithm").agg(mean_and_error, digits=2)
     show("Accuracy minus the original's, over the seeds", errors)
-    chosen = runs.drop_duplicates(["data set", "environment", "seed"])
-    show("Weights chosen", pd.crosstab(chosen["data set"], chosen["weight"]))
+    heads = runs[runs["variant"] == "CLOvE"]
+    show("Heads that found a shortcut", pd.crosstab(heads["data set"], heads["found"]))
 
 
 if __name__ == "__main__":

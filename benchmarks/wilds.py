@@ -14,7 +14,7 @@ import pandas as pd
 from joblib import Memory
 
 from benchmarks._report import OUTPUT, show
-from benchmarks._slides import search_head_weight, slides_models
+from benchmarks._slides import slides_models
 from benchmarks._wilds_folders import extract_features, read_camelyon17, read_fmow
 from skunderspec import DiverseEnsembleClassifier
 
@@ -46,11 +46,8 @@ def calibration_experiment(
     seen, test = (rows[rows["split"].isin(names)] for names in (["train", "id_val"], ["test"]))
     training = X[seen.index], seen["y"].to_numpy(), seen["environment"].to_numpy()
     held_out = (seen["split"] == "id_val").to_numpy()
-    weight = search_head_weight(*training, held_out, width=width, seed=seed)
     table: dict[str, dict[str, float]] = {}
-    for algorithm, variant, model in slides_models(
-        *training, held_out, penalty_weight=weight, width=width, seed=seed
-    ):
+    for algorithm, variant, model in slides_models(*training, held_out, width=width, seed=seed):
         score = percent_correct(model.predict(X[test.index]), test, worst_region=worst_region)
         table.setdefault(algorithm, {})[variant] = score
     return pd.DataFrame.from_dict(table, orient="index")
