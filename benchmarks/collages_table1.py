@@ -25,7 +25,7 @@ from skunderspec.diversity._stacks import Networks
 from skunderspec.diversity._task import MemberTask
 from skunderspec.losses import GradientCosineLoss
 
-SEEDS, N_MEMBERS, N_COMPONENTS, N_MERGES = range(100, 105), 8, 24, 3
+SEEDS, N_MEMBERS, N_COMPONENTS, N_MERGES = range(100, 103), 8, 24, 3
 TRAINING = {"max_iter": 1500, "batch_size": 128}
 SHORT_TRAINING = {"max_iter": 700, "batch_size": 64}
 # Each weight is the best of a few on seed 0.
@@ -112,4 +112,4 @@ if __name__ == "__main__":
         runs = pd.concat(map(table, SEEDS))
     means = runs.groupby(level=0, sort=False).mean().round(1)
     means["average"] = runs.mean(axis=1).groupby(level=0).agg(mean_and_error)
-    show("Accuracy of the best member, over 5 seeds", means)
+    show(f"Accuracy of the best member, over {len(SEEDS)} seeds", means)
