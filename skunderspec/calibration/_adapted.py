@@ -19,7 +19,7 @@ from skunderspec._warn import warn
 from skunderspec.calibration import _scores, _sources, _warnings
 from skunderspec.calibration._base import CLASSIFIER, accept_what_it_does
 from skunderspec.calibration._correction import PRIORS, Corrections, fit_corrections
-from skunderspec.calibration._features import Features, stack_rows
+from skunderspec.calibration._features import FeatureEncoder, stack_rows
 
 
 def _is_transformer(value: Any) -> bool:
@@ -197,7 +197,7 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
             scored = self._model_probabilities(X_unlabeled) if self.estimator_ is None else None
             X_unlabeled = self._inputs(X_unlabeled, scored)
         inputs = self._inputs(X, probabilities)
-        self._features_ = Features(inputs, weights, X_unlabeled)
+        self._features_ = FeatureEncoder(inputs, weights, X_unlabeled)
         return np.vstack([batch for _, batch in self._features_.batches(inputs, len(weights))])
 
     def _check_columns(self, X: Any, reset: bool = False) -> None:

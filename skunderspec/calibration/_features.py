@@ -29,7 +29,7 @@ _ROWS_TO_JUDGE_SCALE = 10
 
 
 @stored("adaptation features")
-class Features:
+class FeatureEncoder:
     """Numbers are standardised, with gaps at the mean. Text becomes its values and words.
 
     Every column of X gets the same share of the variance, however many words it holds. Dates and

@@ -9,7 +9,7 @@ from skunderspec._parameters import Rule, integer, number, one_of
 from skunderspec.calibration._base import BaseCalibrator
 from skunderspec.calibration._json import Document
 from skunderspec.calibration._objectives import OBJECTIVE, OBJECTIVES, Objective
-from skunderspec.calibration._scaling import FAMILIES, Temperature, fit_scaling
+from skunderspec.calibration._scaling import FAMILIES, Temperature, fit_family
 from skunderspec.calibration._scores import CalibrationRows, centred_logits, one_vs_rest_logits
 
 # The sigmoid of this is the last that float64 tells from 1 with room to renormalise.
@@ -103,7 +103,7 @@ class RobustLogisticCalibrator(BaseCalibrator):
 
     def _fit_map(self, rows: CalibrationRows) -> None:
         objective = Objective(self.objective, rows.sizes, self.shrinkage)
-        family, parameters, self.environment_weights_, self.n_iter_ = fit_scaling(
+        family, parameters, self.environment_weights_, self.n_iter_ = fit_family(
             self.method, rows, objective, self.max_iter
         )
         if isinstance(family, Temperature):

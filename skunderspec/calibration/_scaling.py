@@ -124,7 +124,7 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def fit_scaling(
+def fit_family(
     method: str, rows: CalibrationRows, objective: Objective, max_iter: int
 ) -> tuple[Family, np.ndarray, np.ndarray, int]:
     """Return the family, its parameters, the environments' weights and the iterations."""

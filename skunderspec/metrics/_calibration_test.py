@@ -13,7 +13,7 @@ from skunderspec.metrics._resampling import (
     Sample,
     batch_sizes,
     check_n_resamples,
-    make_generator,
+    make_rng,
     monte_carlo_pvalue,
     shapes,
     smooth_statistics,
@@ -86,7 +86,7 @@ def calibration_test(
     0.001
     """
     check_n_resamples(n_resamples)
-    rng = make_generator(random_state)
+    rng = make_rng(random_state)
     predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
     sample, _ = sort_sample(predictions, clusters)
     basis = shapes(sample.predictions.forecasts().probabilities)

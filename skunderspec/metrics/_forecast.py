@@ -17,7 +17,7 @@ from skunderspec.metrics._environments import split_by_code
 from skunderspec.metrics._measures import TITLES
 from skunderspec.metrics._pooling import Pooled, pool
 from skunderspec.metrics._resampling import Sample
-from skunderspec.metrics._site import Settings, Site, read_sample
+from skunderspec.metrics._site import ReportSettings, Site, read_sample
 from skunderspec.metrics._standard_errors import scaled_estimates, scales
 
 METHODS = one_of("reml", "bayes")
@@ -132,7 +132,7 @@ def environment_forecast(
     The model is right on average, but the next hospital may have half or twice the events that
     it predicts.
     """
-    settings = Settings(threshold, confidence_level, n_bins, strategy).check()
+    settings = ReportSettings(threshold, confidence_level, n_bins, strategy).check()
     check_parameter("method", method, METHODS)
     sample, names, codes = read_sample(
         y_true, y_prob, groups, clusters, sample_weight, labels, pos_label
@@ -142,7 +142,9 @@ def environment_forecast(
     return pool_sites(estimates, sample.predictions.is_binary, settings, method)
 
 
-def site_estimates(sample: Sample, codes: np.ndarray, settings: Settings) -> dict[str, Estimates]:
+def site_estimates(
+    sample: Sample, codes: np.ndarray, settings: ReportSettings
+) -> dict[str, Estimates]:
     records, sizes = [], []
     for rows in split_by_code(codes):
         site = Site(sample.take(rows), settings)
@@ -165,7 +167,7 @@ def _steadied(variances: np.ndarray, n_units: np.ndarray) -> np.ndarray:
 
 
 def pool_sites(
-    estimates: dict[str, Estimates], is_binary: bool, settings: Settings, method: str
+    estimates: dict[str, Estimates], is_binary: bool, settings: ReportSettings, method: str
 ) -> pd.DataFrame:
     scale, table = scales(is_binary, settings.threshold), {}
     for name, (values, variances, _) in estimates.items():

@@ -20,7 +20,7 @@ from skunderspec.metrics._resampling import (
     batch_sizes,
     check_n_resamples,
     draw_signs,
-    make_generator,
+    make_rng,
     monte_carlo_pvalue,
     run_starts,
     shapes,
@@ -109,7 +109,7 @@ def invariance_test(
     >>> round(invariance_test(y, score, groups=groups, random_state=0).pvalue, 3)
     0.001
     """
-    rng = make_generator(random_state)
+    rng = make_rng(random_state)
     predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
     names, codes = check_groups(groups, predictions.weights)
     check_n_resamples(n_resamples, len(names))

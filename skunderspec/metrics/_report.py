@@ -20,10 +20,10 @@ from skunderspec.metrics._resampling import (
     batch_sizes,
     check_n_resamples,
     draw_counts,
-    make_generator,
+    make_rng,
     shapes,
 )
-from skunderspec.metrics._site import Settings, Site, read_sample, total_gap
+from skunderspec.metrics._site import ReportSettings, Site, read_sample, total_gap
 
 _FEW_UNITS, _FEW_EVENTS = 20, 5
 
@@ -119,8 +119,8 @@ def environment_report(
     north              500               1.01  0.05             0.05
     south              500               0.72  0.14             0.06
     """
-    settings = Settings(threshold, confidence_level, n_bins, strategy).check()
-    rng = make_generator(random_state)
+    settings = ReportSettings(threshold, confidence_level, n_bins, strategy).check()
+    rng = make_rng(random_state)
     sample, names, codes = read_sample(
         y_true, y_prob, groups, clusters, sample_weight, labels, pos_label
     )

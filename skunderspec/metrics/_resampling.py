@@ -60,7 +60,7 @@ def check_n_resamples(n_resamples: int, n_environments: int = 1, least: int = 1)
     check_parameter("n_resamples", n_resamples, integer(least, most))
 
 
-def make_generator(random_state: int | np.random.RandomState | None) -> np.random.Generator:
+def make_rng(random_state: int | np.random.RandomState | None) -> np.random.Generator:
     check_parameter("random_state", random_state, RANDOM_STATE)
     return np.random.default_rng(check_random_state(random_state).randint(2**31 - 1))
 

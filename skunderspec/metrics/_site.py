@@ -19,13 +19,13 @@ from skunderspec.metrics._resampling import Sample, run_starts, sort_sample
 from skunderspec.metrics._scores import AreaUnderCurve
 
 
-class Settings(NamedTuple):
+class ReportSettings(NamedTuple):
     threshold: float | None
     confidence_level: float
     n_bins: int
     strategy: str
 
-    def check(self) -> Settings:
+    def check(self) -> ReportSettings:
         check_parameter("threshold", self.threshold, NONE | THRESHOLD)
         check_parameter("confidence_level", self.confidence_level, number(0, 1, strict=True))
         check_bins(self.n_bins, self.strategy)
@@ -60,7 +60,7 @@ def read_sample(
 class Site:
     """One environment, prepared so that a resample is just another set of weights."""
 
-    def __init__(self, sample: Sample, settings: Settings) -> None:
+    def __init__(self, sample: Sample, settings: ReportSettings) -> None:
         self.sample, self.settings = sample, settings
         self.forecasts = outcomes, p, weights = forecasts = sample.predictions.forecasts()
         self.bins = assign_bins(forecasts, settings.n_bins, settings.strategy)

@@ -16,7 +16,7 @@ from skunderspec._rows import count_rows
 from skunderspec._validation import check_groups, encode_groups, quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
-from skunderspec.metrics._resampling import make_generator
+from skunderspec.metrics._resampling import make_rng
 
 
 class WithinEnvironmentSplit(BaseCrossValidator):
@@ -99,7 +99,7 @@ class WithinEnvironmentSplit(BaseCrossValidator):
         _warn_of_small(names[np.bincount(codes) < stride])
 
         # Every stride-th row of this order is a fair share of each environment and class.
-        shuffle = make_generator(self.random_state).permutation(n_samples)
+        shuffle = make_rng(self.random_state).permutation(n_samples)
         order = np.lexsort((shuffle, _class_codes(y, n_samples), codes))
         firsts = np.floor(np.arange(n_samples / stride) * stride + 1e-9).astype(np.intp)
         for split in range(self.n_splits):

@@ -24,7 +24,7 @@ def find_hard_rows(answers: Answers, y: np.ndarray) -> np.ndarray:
     return ~answers.right | (answers.confidence < cuts[y])
 
 
-def compare_environments(
+def compare_difficulty(
     hard: np.ndarray,
     y: np.ndarray,
     environments: np.ndarray,

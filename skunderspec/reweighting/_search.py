@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from skunderspec.reweighting._difficulty import compare_environments, find_hard_rows
+from skunderspec.reweighting._difficulty import compare_difficulty, find_hard_rows
 from skunderspec.reweighting._refitter import Answers, Refitter
 from skunderspec.reweighting._weights import balance_classes, subsample, upweight
 
@@ -32,7 +32,7 @@ class Check(NamedTuple):
 
 
 @dataclass
-class Finding:
+class ShortcutSearch:
     """The search stops at the first check that fails, and what follows keeps its default."""
 
     weights: np.ndarray
@@ -83,16 +83,18 @@ class _Trial:
 
 def find_shortcut(
     refitter: Refitter, environments: np.ndarray, weights: np.ndarray, rng: np.random.RandomState
-) -> Finding:
+) -> ShortcutSearch:
     y = refitter.y
-    finding = Finding(weights, marked=np.zeros(len(y), dtype=bool), source=np.array([], dtype=int))
+    finding = ShortcutSearch(
+        weights, marked=np.zeros(len(y), dtype=bool), source=np.array([], dtype=int)
+    )
     if environments.max() == 0:
         return finding
     folds = _stratified_folds(y + len(refitter.classes) * environments, rng.permutation(len(y)))
     levelled = balance_classes(y, environments, weights)
 
     plain = refitter.answer_held_out(levelled, folds)
-    p_value, easy, ratio = compare_environments(
+    p_value, easy, ratio = compare_difficulty(
         find_hard_rows(plain, y), y, environments, weights, rng
     )
     if not finding.passes(p_value=Check(p_value, _LEVEL, p_value <= _LEVEL)):

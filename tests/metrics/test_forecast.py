@@ -17,7 +17,7 @@ from skunderspec.exceptions import EnvironmentWarning
 from skunderspec.metrics import environment_forecast, environment_report
 from skunderspec.metrics._forecast import site_estimates
 from skunderspec.metrics._pooling import pool
-from skunderspec.metrics._site import Settings, read_sample
+from skunderspec.metrics._site import ReportSettings, read_sample
 from skunderspec.metrics._standard_errors import scales
 
 RNG = np.random.default_rng(0)
@@ -28,7 +28,7 @@ forecast = partial(environment_forecast, threshold=0.3)
 
 def by_site(y, p, groups, clusters=None, weights=None, threshold=0.3):
     sample, _, codes = read_sample(y, p, groups, clusters, weights, None, None)
-    return site_estimates(sample, codes, Settings(threshold, 0.95, 15, "uniform"))
+    return site_estimates(sample, codes, ReportSettings(threshold, 0.95, 15, "uniform"))
 
 
 def test_known_values():

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.stats import chi2_contingency
 
-from skunderspec.reweighting._difficulty import compare_environments, find_hard_rows
+from skunderspec.reweighting._difficulty import compare_difficulty, find_hard_rows
 from skunderspec.reweighting._refitter import Answers
 from skunderspec.reweighting._weights import balance_classes, subsample, upweight
 
@@ -47,7 +47,7 @@ def test_the_least_sure_rows_are_hard_even_if_they_are_right():
 
 def compare(hard, y, environments, seed=0):
     rng = np.random.RandomState(seed)
-    return compare_environments(hard, y, environments, np.ones(len(y)), rng)
+    return compare_difficulty(hard, y, environments, np.ones(len(y)), rng)
 
 
 def test_with_one_class_the_p_value_is_pearsons():
