@@ -1,7 +1,4 @@
-"""A few labels from a new site lower the Brier score more than any simple alternative does.
-
-Each seed takes about 2 CPU minutes, after 4 for the base models.
-"""
+"""A few labels from a new site lower the Brier score more than any simple alternative does."""
 
 import argparse
 import warnings
