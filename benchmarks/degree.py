@@ -8,7 +8,7 @@ from benchmarks._report import show
 from skunderspec import DiverseEnsembleClassifier
 from skunderspec.datasets import make_redundant_cues, make_region_questions
 
-SEEDS = range(100, 110)
+SEEDS = range(100, 105)
 
 
 def count_cues(n_cues: int, rotated: bool, seed: int) -> dict[str, float]:
@@ -51,5 +51,5 @@ if __name__ == "__main__":
         for rotated in (False, True)
         for n_cues in (1, 2, 4)
     }
-    show("Tables: means over 10 seeds", pd.DataFrame(tables).T.rename_axis(["cues", "rotated"]))
-    show("Regions: means over 10 seeds", pd.DataFrame(map(find_regions, SEEDS)).mean().to_frame())
+    show("Tables: means over 5 seeds", pd.DataFrame(tables).T.rename_axis(["cues", "rotated"]))
+    show("Regions: means over 5 seeds", pd.DataFrame(map(find_regions, SEEDS)).mean().to_frame())
