@@ -22,9 +22,9 @@ from benchmarks._report import OUTPUT, show
 from skunderspec.metrics import environment_report
 from skunderspec.metrics._forecast import Estimates, pool_sites, site_estimates
 from skunderspec.metrics._pooling import pool
-from skunderspec.metrics._site import Settings, read_sample
+from skunderspec.metrics._site import ReportSettings, read_sample
 
-SETTINGS = Settings(threshold=0.3, confidence_level=0.95, n_bins=15, strategy="uniform")
+SETTINGS = ReportSettings(threshold=0.3, confidence_level=0.95, n_bins=15, strategy="uniform")
 METHODS, N_NEW_SITES = ("reml", "bayes"), 400
 ROWS, FEW_ROWS = (300, 1300), (20, 100)  # the range of a site's size
 # The model's log odds, as equally likely values.
