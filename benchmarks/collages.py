@@ -16,6 +16,7 @@ from sklearn.utils import Bunch
 from benchmarks._collages import real_collages, upper_bound
 from benchmarks._data import DATA
 from benchmarks._report import mean_and_error, show
+from benchmarks.shortcuts import logistic_score
 from skunderspec import DiverseEnsembleClassifier
 from skunderspec.datasets import make_collages
 
@@ -92,6 +93,8 @@ def measure(variant: Variant, seed: int) -> dict[str, float]:
         scores.append(
             {
                 "baseline": ensemble.baseline_.score(X, y),
+                "20 alone": logistic_score(X_target[:FEW_LABELS], y_target[:FEW_LABELS], X, y)
+                / 100,
                 "best member": (ensemble.predict_members(X) == y).mean(axis=1).max(),
                 **{
                     name: ensemble.select(X_target[rows], y_target[rows]).score(X, y)

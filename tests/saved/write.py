@@ -73,13 +73,14 @@ def scoring_model():
 
 
 def calibrators():
-    """They hold no scikit-learn model, whose files only scikit-learn can vouch for."""
+    """Only one holds a scikit-learn model, whose files only scikit-learn can vouch for."""
     makers = {
         "isotonic": cases.ISOTONIC.make(estimator="precomputed"),
         "sigmoid": cases.LOGISTIC.make(estimator="precomputed"),
         "temperature": cases.LOGISTIC.make(estimator="precomputed", method="temperature"),
         "intercept": cases.LOGISTIC.make(estimator="precomputed", method="intercept"),
         "identity": IdentityCalibrator("precomputed"),
+        "custom": calibration.CustomCalibrator("precomputed", method=GaussianNB()),
     }
     for n_classes in (2, 3):
         X, y, sites = cases.site_data(n_classes=n_classes)
@@ -191,7 +192,7 @@ def write(folder, name, model, X):
     np.savez_compressed(folder / f"{name}.npz", X=X[:12], **expected)
     if not name.endswith("-module"):
         skops.io.dump(model, folder / f"{name}.skops", compression=ZIP_DEFLATED)
-        if hasattr(model, "to_json"):
+        if hasattr(model, "to_json") and not name.startswith("custom"):
             (folder / f"{name}.json").write_text(model.to_json())
 
 
