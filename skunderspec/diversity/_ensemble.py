@@ -101,9 +101,9 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         Each feature's group, such as its image region, in the shape of one row of X. Members
         divide whole groups among themselves, and attributions are summed per group. A feature
         marked -1, such as a question vector, is under no constraint and all members see it.
-    alpha : float, default=0.001
+    alpha : float or "auto", default="auto"
         Each member's mean loss gets ``alpha / 2`` times the sum of its squared weights and
-        biases. Set it to 0 to fine-tune a pretrained ``module``.
+        biases. "auto" is 0.001, or 0 for a large ``module``, which is taken to be pretrained.
     batch_size : int or "auto", default="auto"
         Rows per step. "auto" is 256, or as few as 32 for a large ``module``.
     learning_rate_init : float or "auto", default="auto"
@@ -195,6 +195,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         "fine_tune": BOOLEAN,
         "per_row_masks": BOOLEAN,
         "feature_groups": FEATURE_GROUPS,
+        "alpha": AUTO | number(0),
         "learning_rate_init": AUTO | number(0, strict=True),
         "max_iter": AUTO | integer(1),
     }
@@ -217,7 +218,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         fine_tune: bool = True,
         per_row_masks: bool = False,
         feature_groups: ArrayLike | None = None,
-        alpha: float = 1e-3,
+        alpha: float | str = "auto",
         batch_size: int | str = "auto",
         learning_rate_init: float | str = "auto",
         max_iter: int | str = "auto",

@@ -20,8 +20,9 @@ from skunderspec.diversity._members import Members
 from skunderspec.diversity._stacks import ModuleStack, Networks, StackedMLP, set_apart
 from skunderspec.diversity._unmixing import Unmixing
 
-_BATCH_SIZE, _PASSES, _MIN_STEPS, _MAX_STEPS = 256, 30, 300, 2000
+_BATCH_SIZE, _PASSES, _MIN_STEPS, _MAX_STEPS, _ALPHA = 256, 30, 300, 2000, 1e-3
 # A module that affords fewer rows a batch is taken to be pretrained, and gets one pass over them.
+# It gets no weight decay, under which Adam would erase every weight that the rows do not use.
 _COSTLY_BATCH, _COSTLY_MIN_STEPS = 128, 100
 
 
@@ -31,6 +32,7 @@ class Schedule:
     batch_size: int
     learning_rate: float
     steps: int
+    alpha: float
 
     @classmethod
     def suited_to(cls, settings: Settings, rows: Rows, module: torch.nn.Module | None) -> Self:
@@ -40,15 +42,18 @@ class Schedule:
             activations = probing.activations_per_row(module, probing.first_rows(module, rows))
             size = min(size, probing.rows_per_batch(activations))
             rate = probing.rate_for(module, rate)
-        passes, least = (1, _COSTLY_MIN_STEPS) if size < _COSTLY_BATCH else (_PASSES, _MIN_STEPS)
+        passes, least, alpha = _PASSES, _MIN_STEPS, _ALPHA
+        if size < _COSTLY_BATCH:
+            passes, least, alpha = 1, _COSTLY_MIN_STEPS, 0.0
         steps = passes * len(rows) // resolve(settings.batch_size, size)
-        return cls(size, rate, min(max(steps, least), _MAX_STEPS))
+        return cls(size, rate, min(max(steps, least), _MAX_STEPS), alpha)
 
     def overruled_by(self, settings: Settings) -> "Schedule":
         return Schedule(
             resolve(settings.batch_size, self.batch_size),
             resolve(settings.learning_rate_init, self.learning_rate),
             resolve(settings.max_iter, self.steps),
+            resolve(settings.alpha, self.alpha),
         )
 
 
@@ -147,7 +152,7 @@ class MemberTask:
             steps=max(1, int(share * self.schedule.steps)),
             learning_rate=self.schedule.learning_rate,
             # The loss is a mean over members, so each one's share of the decay shrinks with it.
-            weight_decay=self.settings.alpha / len(networks),
+            weight_decay=self.schedule.alpha / len(networks),
             validation=held_out,
         )
 

@@ -80,6 +80,18 @@ def test_a_costly_module_gets_small_batches_and_one_pass(weight, n_rows, monkeyp
     assert max(passes) <= 32
 
 
+@pytest.mark.parametrize(("alpha", "kept"), [("auto", True), (1e-3, False)])
+def test_an_ensemble_keeps_the_weights_of_a_costly_module_that_no_row_uses(
+    alpha, kept, monkeypatch
+):
+    monkeypatch.setattr(probing, "_BATCH_CELLS", 100)
+    module = nn.Sequential(nn.Embedding(3, 4), nn.Flatten(), nn.Linear(24, 1))
+    tokens = (X > 0).astype(int)
+    settings = {"module": module, "alpha": alpha, "independence": "auto"}
+    ensemble = cases.ENSEMBLE.make(**settings).fit(tokens, Y, X_unlabeled=tokens[::-1])
+    assert torch.equal(ensemble.baseline_.module_[0].weight[2], module[0].weight[2]) == kept
+
+
 @pytest.mark.parametrize(
     ("n_weights", "frozen", "rate"),
     [(10**6, False, 1e-3), (2 * 10**7, False, 1e-4), (10**9, False, 2e-5), (10**9, True, 1e-3)],
