@@ -5,17 +5,23 @@ TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 SPEED_BENCHMARKS = $(basename $(notdir $(wildcard benchmarks/speed_*.py)))
 
-.PHONY: demo test doc bench bench-gpu install-check test-oldest
+.PHONY: demo test checks pytest doc bench bench-gpu install-check test-oldest
 
 demo: $(VENV)/.plot
 	$(BIN)/python doc/demo.py
 
+# The checks use one core, so they run beside the tests.
 test: $(VENV)/.test
+	$(MAKE) --jobs=2 --no-print-directory checks pytest
+
+checks: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -q
+
+pytest: $(VENV)/.test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -q
 
 doc: $(VENV)/.doc
 	$(BIN)/sphinx-build --fail-on-warning --builder html doc doc/_build/html
@@ -35,7 +41,7 @@ install-check:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/install-check
 
 test-oldest: $(OLDEST_VENV)/.test
-	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/pytest -n 2 -q
+	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/pytest -n 2 --dist worksteal -q
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

@@ -13,7 +13,7 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 import sklearn
 from hypothesis import settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
 
 

@@ -187,6 +187,8 @@ class EnvironmentScorer(Saved):
             request.score.add_request(param=name, alias=alias)
         return request
 
+    _get_metadata_request = get_metadata_routing  # the name that scikit-learn 1.7 calls
+
     def __repr__(self) -> str:
         params = "".join(f", {name}={value!r}" for name, value in self.params.items())
         return (

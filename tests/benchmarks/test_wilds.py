@@ -56,7 +56,6 @@ def run(monkeypatch, tmp_path):
     """Run the command line with short fits, and return the tables that it shows."""
     for module, name in [(wilds, "DiverseEnsembleClassifier"), (_slides, "CLOvEClassifier")]:
         monkeypatch.setattr(module, name, partial(getattr(module, name), max_iter=20))
-    monkeypatch.setattr(_slides, "WEIGHTS", [0, 10])
     brief_vae = ManifoldProjector(2, method="vae", max_iter=20)
     for name in ("soft VAE", "hard VAE"):
         monkeypatch.setitem(wilds.ENSEMBLES[name], "manifold", brief_vae)
