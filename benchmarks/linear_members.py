@@ -21,7 +21,7 @@ from benchmarks._report import mean_and_error, show
 from skunderspec import DiverseEnsembleClassifier, ManifoldProjector
 from skunderspec.exceptions import DataScaleWarning
 
-SEEDS, N_LABELS, N_DRAWS = range(100, 102), 100, 5
+SEED, N_LABELS, N_DRAWS = 100, 100, 5
 # The ablation is shorter than a default fit, so that the table takes minutes.
 ABLATION = {"n_estimators": 12, "independence": "cosine", "max_iter": 300, "batch_size": 64}
 N_COMPONENTS, DISTILLED = 64, "+ hard PCA, fine-tuning, distillation"
@@ -58,7 +58,7 @@ def leave_out(name: str, seed: int) -> Iterator[dict]:
         draws = [np.split(rng.permutation(len(y_new)), [N_LABELS]) for _ in range(N_DRAWS)]
         for row, settings in ablations(scaled, seed).items():
             # On 512 features the VAE's Jacobians take as long as all the rest, several times over.
-            if "VAE" in row and name == "pacs_resnet18" and seed != SEEDS[0]:
+            if "VAE" in row and name == "pacs_resnet18":
                 continue
             ensemble = DiverseEnsembleClassifier(
                 hidden_layer_sizes=(), random_state=seed, **settings
@@ -72,7 +72,6 @@ def leave_out(name: str, seed: int) -> Iterator[dict]:
                 )
                 yield {
                     "row": row,
-                    "seed": seed,
                     "environment": environment,
                     "baseline": 100 * baseline,
                     "best member (oracle)": 100 * best_member,
@@ -98,11 +97,10 @@ if __name__ == "__main__":
     # Some left-out environments have drifted that far.
     warnings.simplefilter("ignore", DataScaleWarning)
     for name in sys.argv[1:] or ("gas_sensor_drift", "pacs_resnet18"):
-        runs = pd.DataFrame(record for seed in SEEDS for record in leave_out(name, seed))
-        by_seed = runs.groupby(["row", "seed"], sort=False).mean(numeric_only=True)
-        show(f"{name}: accuracy", by_seed.groupby("row", sort=False).agg(mean_and_error))
+        runs = pd.DataFrame(leave_out(name, SEED))
+        sites = runs.groupby(["row", "environment"], sort=False).mean()
+        table = sites.groupby("row", sort=False).agg(mean_and_error)
+        show(f"{name}: accuracy, ± over the environments", table)
         defaults = runs[runs["row"] == "defaults"].groupby("environment")
         show("The defaults, by left-out environment", defaults[["baseline", "gain"]].mean())
-        print(
-            "Trained on the labels alone:", mean_and_error([labels_alone(name, s) for s in SEEDS])
-        )
+        print(f"Trained on the labels alone: {labels_alone(name, SEED):.1f}")

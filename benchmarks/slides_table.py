@@ -9,24 +9,22 @@ import numpy as np
 import pandas as pd
 
 from benchmarks._left_out import leave_out, over_environments, scores
-from benchmarks._report import mean_and_error, show
+from benchmarks._report import show
 from benchmarks._slides import slides_models
 from skunderspec.model_selection import WithinEnvironmentSplit
 
-SEEDS = range(103, 105)
+SEED = 103
 
 
 def measure(data_set: str, environment: Any) -> list[dict]:
     X, y, groups, X_test, y_test = leave_out(data_set, environment)
+    [(_, rows)] = WithinEnvironmentSplit(1, test_size=0.2, random_state=SEED).split(X, y, groups)
+    held_out = np.isin(np.arange(len(y)), rows)
     records = []
-    for seed in SEEDS:
-        split = WithinEnvironmentSplit(1, test_size=0.2, random_state=seed)
-        [(_, rows)] = split.split(X, y, groups)
-        held_out = np.isin(np.arange(len(y)), rows)
-        for algorithm, variant, model in slides_models(X, y, groups, held_out, width=16, seed=seed):
-            found = variant == "CLOvE" and model[-1].shortcut_found_
-            cell = {"algorithm": algorithm, "variant": variant, "found": found, "seed": seed}
-            records.append(cell | scores(model, X_test, y_test))
+    for algorithm, variant, model in slides_models(X, y, groups, held_out, width=16, seed=SEED):
+        found = variant == "CLOvE" and model[-1].shortcut_found_
+        cell = {"algorithm": algorithm, "variant": variant, "found": found}
+        records.append(cell | scores(model, X_test, y_test))
     return records
 
 
@@ -36,10 +34,6 @@ def main() -> None:
         table = runs.pivot_table(metric, ["data set", "algorithm"], "variant", sort=False)
         show(f"{metric}, %, mean over the environments left out", table)
         show("Mean over the data sets", table.groupby("algorithm", sort=False).mean())
-    by_seed = runs.pivot_table("accuracy", ["algorithm", "seed", "data set"], "variant", sort=False)
-    gains = by_seed.sub(by_seed["original"], axis=0).groupby(["algorithm", "seed"]).mean()
-    errors = gains.groupby("algorithm").agg(mean_and_error, digits=2)
-    show("Accuracy minus the original's, over the seeds", errors)
     heads = runs[runs["variant"] == "CLOvE"]
     show("Heads that found a shortcut", pd.crosstab(heads["data set"], heads["found"]))
 
