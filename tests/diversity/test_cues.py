@@ -8,7 +8,7 @@ from sklearn.linear_model import Ridge as ReferenceRidge
 from sklearn.metrics import adjusted_rand_score
 from torch import nn
 
-from benchmarks._data import DATA
+from benchmarks._data import DATA, load_environments
 from benchmarks._shortcut_tasks import load_task
 from skunderspec import DiverseEnsembleClassifier
 from skunderspec.datasets import make_collages, make_confounded, make_redundant_cues
@@ -132,6 +132,14 @@ def test_real_cues_neither_drift_nor_split(name, least):
     fitted = ensemble(independence="prediction", max_iter=150)
     assert fitted.fit(data.X, data.y, X_unlabeled=data.X_unlabeled).n_estimators_ == 2
     assert best(fitted, data.X_test, data.y_test) > least
+
+
+@needs_data
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_small_batch_of_drifted_sensors_is_no_recombination():
+    X, y, batches, _ = load_environments("gas_sensor_drift")
+    new = batches == "batch01"
+    assert ensemble(max_iter=5).fit(X[~new], y[~new], X_unlabeled=X[new]).independence_ == "cosine"
 
 
 @pytest.mark.parametrize("container", [np.asarray, sparse.csr_array])

@@ -5,6 +5,7 @@ from itertools import count, takewhile
 
 import numpy as np
 from scipy import sparse
+from sklearn.metrics import roc_auc_score
 
 from skunderspec._nn.inputs import Matrix
 from skunderspec.diversity._cues._additive import MAX_CELLS, AdditiveModel, CueReader, Ridge
@@ -24,7 +25,7 @@ _MIN_ROWS, _MAX_HELD_OUT, _MAX_LINEAR_ROWS, _MAX_PLAIN_ROWS = 50, 5_000, 4_000, 
 _MIN_EXCESS, _MIN_KEPT_STRENGTH = 0.08, 0.95
 _MARGIN = 0.08  # separations closer than this are a tie
 # Recombined rows include some like the training rows. Drifted ones can all be told from those.
-_MAX_DRIFT = 0.9
+_MAX_DRIFT_AUC = 0.97
 
 
 @dataclass(frozen=True)
@@ -149,8 +150,8 @@ def _recombine(sample: RowSample, n_classes: int) -> list[Finding]:
     reserved, fitted = unlabeled[: sample.n_reserved], unlabeled[sample.n_reserved :]
     ridge = Ridge(stack_rows(X, fitted[:_MAX_LINEAR_ROWS]), sample.seed)
     rng, best = np.random.default_rng(sample.seed), Finding("recombination")
-    is_unlabeled = (np.arange(len(ridge.rows)) >= len(y)).astype(int)
-    if _linear_strength(ridge, is_unlabeled, 2) > _MAX_DRIFT:
+    is_unlabeled = np.arange(len(ridge.rows)) >= len(y)
+    if roc_auc_score(is_unlabeled, ridge.fit(is_unlabeled[:, None])[1]) > _MAX_DRIFT_AUC:
         return [best]
     for n_cues in takewhile(lambda n: n_classes**n <= MAX_CELLS, count(2)):
         reader, inside = AdditiveModel(ridge, y, n_classes, n_cues).fit(rng)
