@@ -5,6 +5,9 @@ TORCH ?= torch==2.13.0
 BIN = $(VENV)/bin
 SPEED_BENCHMARKS = $(basename $(notdir $(wildcard benchmarks/speed_*.py)))
 
+# Compiling only the modules that get imported, and keeping the result, saves minutes of installing.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test checks pytest doc bench bench-gpu install-check test-oldest
 
 demo: $(VENV)/.plot
@@ -45,12 +48,12 @@ test-oldest: $(OLDEST_VENV)/.test
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet $(TORCH)
+	$(BIN)/pip install --quiet --no-compile $(TORCH)
 	touch $@
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.plot $(VENV)/.test $(VENV)/.doc $(VENV)/.bench: $(VENV)/.%: pyproject.toml $(VENV)/.torch
-	$(BIN)/pip install --quiet --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
 
 # Each lower bound in pyproject.toml becomes an exact version. The oldest scikit-learn cannot read
