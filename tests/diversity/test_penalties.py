@@ -24,6 +24,13 @@ N_ROWS, N_FEATURES = 5, 6
 GROUPS = torch.tensor([0, 0, 1, 2, 2, 1])
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _no_guard():
+    """The equations lack the guard against a zero gradient, which shows in deep, tiny ones."""
+    with patch("skunderspec.losses._member_penalties._TINY", 1e-30):
+        yield
+
+
 def problem(seed, n_members, hidden, n_classes):
     generator = make_generator(seed)
     sizes = (N_FEATURES, *hidden, 1 if n_classes == 2 else n_classes)
