@@ -12,9 +12,11 @@ class NearlyEqual(doctest.OutputChecker):
     """Training gives slightly other scores on another processor."""
 
     def check_output(self, want: str, got: str, optionflags: int) -> bool:
-        wanted, found = (list(map(float, re.findall(r"\d\.\d+", text))) for text in (want, got))
-        pairs = zip(wanted, found, strict=True)
-        return len(wanted) == len(found) and all(abs(a - b) < 0.015 for a, b in pairs)
+        score = re.compile(r"\d\.\d+")
+        if score.sub("#", want).split() != score.sub("#", got).split():
+            return False
+        pairs = zip(score.findall(want), score.findall(got), strict=True)
+        return all(abs(float(a) - float(b)) < 0.015 for a, b in pairs)
 
 
 def run_first_example(readme: Path) -> None:
