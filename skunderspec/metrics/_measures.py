@@ -29,6 +29,7 @@ TITLES = {
     "net_benefit": "Net benefit",
 }
 AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv", "net_benefit")
+IF_CALIBRATED = {"observed_expected": 1.0, "slope": 1.0, "intercept": 0.0, "ece": 0.0}
 PROPORTIONS = ("accuracy", "sensitivity", "specificity", "ppv", "npv")
 
 
@@ -42,6 +43,11 @@ class Ratio(NamedTuple):
         """From weights of shape (..., n_samples) to (...)."""
         with np.errstate(divide="ignore", invalid="ignore"):
             return weights @ self.numerator / (weights @ self.denominator)
+
+    def influences(self, weights: np.ndarray) -> np.ndarray:
+        """Each row's part in the sampling error of the value."""
+        residuals = self.numerator - self.value(weights) * self.denominator
+        return weights * residuals / (weights @ self.denominator)
 
 
 def ratios(predictions: Predictions, threshold: float | None = None) -> dict[str, Ratio]:

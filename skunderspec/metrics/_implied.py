@@ -1,0 +1,79 @@
+"""The value that each measure would have if the scores were calibrated, which needs no labels."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import entr
+
+from skunderspec.metrics._decisions import is_treated, odds
+from skunderspec.metrics._measures import IF_CALIBRATED, Ratio
+
+
+class Implied(NamedTuple):
+    value: float
+    influences: np.ndarray  # (n_samples,): each row's part in the sampling error of the value
+
+
+def implied_measures(
+    probabilities: np.ndarray, weights: np.ndarray | None = None, threshold: float | None = None
+) -> dict[str, float]:
+    """Every measure of the report, from scores of shape (n_samples,) or (n_samples, n_classes).
+
+    One column is the probability of the positive class. Sensitivity, specificity, ppv, npv and
+    net benefit need a ``threshold``. What the scores cannot determine is NaN.
+    """
+    if probabilities.ndim == 2 and probabilities.shape[1] <= 2:
+        probabilities = probabilities[:, -1]
+    weights = np.ones(len(probabilities)) if weights is None else weights
+    found = imply(probabilities, weights, threshold)
+    return IF_CALIBRATED | {name: float(each.value) for name, each in found.items()}
+
+
+def imply(p: np.ndarray, weights: np.ndarray, threshold: float | None) -> dict[str, Implied]:
+    """The measures that depend on the scores even when those are calibrated."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        found = {
+            name: Implied(ratio.value(weights), ratio.influences(weights))
+            for name, ratio in _expected_ratios(p, threshold).items()
+        }
+        areas = [_area(column, weights) for column in ([p] if p.ndim == 1 else p.T)]
+    areas = [area for area in areas if np.isfinite(area.value)] or areas
+    return found | {"auc": Implied(*(sum(each) / len(areas) for each in zip(*areas, strict=True)))}
+
+
+def _expected_ratios(p: np.ndarray, threshold: float | None) -> dict[str, Ratio]:
+    if p.ndim == 1:
+        risk, losses = p, (p * (1 - p), entr(p) + entr(1 - p), np.maximum(p, 1 - p))
+    else:
+        risk = p.max(axis=1)
+        losses = 1 - np.vecdot(p, p), entr(p).sum(axis=1), risk
+    every = np.ones(len(p))
+    names = "brier", "log_loss", "accuracy"
+    found = {name: Ratio(loss, every) for name, loss in zip(names, losses, strict=True)}
+    if threshold is None:
+        return found
+    treated = is_treated(risk, threshold)
+    true_positive, true_negative = treated * risk, ~treated * (1 - risk)
+    return found | {
+        "sensitivity": Ratio(true_positive, risk),
+        "specificity": Ratio(true_negative, 1 - risk),
+        "ppv": Ratio(true_positive, treated),
+        "npv": Ratio(true_negative, ~treated),
+        "net_benefit": Ratio(treated * (risk - (1 - risk) * odds(threshold)), every),
+    }
+
+
+def _area(p: np.ndarray, weights: np.ndarray) -> Implied:
+    """The AUC when each row counts as an event by its probability, and as none by the rest."""
+    _, ranks = np.unique(p, return_inverse=True)
+    ups, downs = (weights * chances / (weights @ chances) for chances in (p, 1 - p))
+
+    def share_below(shares: np.ndarray) -> np.ndarray:  # ties count half
+        tied = np.bincount(ranks, shares)
+        return (np.cumsum(tied) - tied / 2)[ranks]
+
+    beaten, beating = share_below(downs), 1 - share_below(ups)
+    area = ups @ beaten
+    return Implied(area, ups * (beaten - area) + downs * (beating - area))
