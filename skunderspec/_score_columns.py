@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.stats import norm, rankdata
 from sklearn.utils import check_array
 
 from skunderspec._tensors import from_tensor
 from skunderspec._validation import quote
 
 _RANGE_SLACK = 1e-3  # rounding, or a small constant added to avoid log(0)
+_ROWS_TO_RANK = 2500  # of a class, and of the others
 
 
 def are_probabilities(scores: np.ndarray) -> bool:
@@ -75,6 +77,37 @@ def class_of_single_column(scores: Any, classes: np.ndarray) -> str | None:
     names = _column_names(scores)
     is_text = len(names) == 1 and isinstance(names[0], str) and classes.dtype.kind in "OU"
     return names[0] if is_text and (classes == names[0]).any() else None
+
+
+def refuse_reversed(
+    scores: np.ndarray, codes: np.ndarray, classes: np.ndarray, remedy: str
+) -> None:
+    """Refuse scores that are clearly lower for their own class, as a risk of "disease" is when
+    it is read as that of "healthy".
+
+    Call it where nothing but the sorted order of ``classes`` tells which class a column is for.
+    ``codes`` are positions in ``classes``, and a single column is the second's. Labels that are
+    column numbers, booleans or -1 and 1 say which is which, so they always pass.
+    """
+    if classes.tolist() in (list(range(len(classes))), [-1, 1]):
+        return
+    columns, rng = scores.reshape(len(scores), -1).T, np.random.default_rng(0)
+    for code, column in zip(range(len(classes))[-len(columns) :], columns, strict=True):
+        own, others = (
+            rng.choice(part, min(len(part), _ROWS_TO_RANK), replace=False)
+            for part in (column[codes == code], column[codes != code])
+        )
+        if not (len(own) and len(others)):
+            continue
+        auc = (rankdata(np.r_[own, others])[: len(own)].mean() - (len(own) + 1) / 2) / len(others)
+        error = np.sqrt((1 / len(own) + 1 / len(others)) / 12)
+        # A useless model is refused less than once in a thousand times.
+        if 0.5 - auc > max(norm.isf(0.001 / len(columns)) * error, 0.05):
+            raise ValueError(
+                f"Going by the sorted order of the classes ({quote(classes)}), the scores were "
+                f"read as those of {quote(classes[code : code + 1])}, but they are clearly lower "
+                f"for that class (AUC {auc:.2f}), so they seem to be another's. {remedy}"
+            )
 
 
 def has_names(scores: Any) -> bool:

@@ -6,7 +6,12 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from skunderspec._score_columns import are_probabilities, named_classes, read_scores
+from skunderspec._score_columns import (
+    are_probabilities,
+    named_classes,
+    read_scores,
+    refuse_reversed,
+)
 
 LEVELS = ["high", "low", "medium"]
 
@@ -73,3 +78,13 @@ def test_names_give_the_classes_that_the_labels_lack(names, labels, classes):
 def test_rounding_is_forgiven():
     assert are_probabilities(np.array([-1e-9, 0.5, 1.0000001]))
     assert not are_probabilities(np.array([0.5, 1.1]))
+
+
+@pytest.mark.parametrize("period", [2, 3, 1000])
+def test_reversed_scores_are_seen_however_the_labels_are_spaced(period):
+    codes, classes = (np.arange(12_000) % period == 0).astype(int), np.array(["ill", "well"])
+    noise = np.random.default_rng(0).normal(size=12_000)
+    refuse_reversed(noise, codes, classes, "")
+    refuse_reversed(noise + 2 * codes, codes, classes, "")
+    with pytest.raises(ValueError, match=r"those of 'well'.*AUC 0.[01].*Mend it"):
+        refuse_reversed(noise - 2 * codes, codes, classes, "Mend it.")

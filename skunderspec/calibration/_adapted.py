@@ -131,7 +131,8 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
         """
         labels, weights = _sources.check_targets(y, sample_weight)
         one = Environments(np.array([0]), np.zeros(len(labels), dtype=np.intp))
-        model, rows = _sources.frozen_rows(self._frozen(), X, labels, weights, one)
+        frozen = _sources.freeze(self.estimator, type(self).__name__)
+        model, rows = _sources.frozen_rows(frozen, X, labels, weights, one)
         _sources.keep_source(self, model, X)
         self._uses_features_ = self.features is not None
         self._check_columns(X, reset=True)
@@ -170,16 +171,6 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
         """The most probable class in the new environment, of shape (n_samples,)."""
         positions = self.predict_proba(X).argmax(axis=1)
         return self.classes_[positions]
-
-    def _frozen(self) -> Any:
-        if not _sources.needs_training(self.estimator):
-            return self.estimator
-        check_is_fitted(
-            self.estimator,
-            msg="AdaptedClassifier needs a trained model, and this %(name)s is not. Fit it, and "
-            "pass sklearn.frozen.FrozenEstimator(model), which stays fitted inside a search.",
-        )
-        return FrozenEstimator(self.estimator)
 
     def _fit_features(
         self, X: Any, probabilities: np.ndarray, weights: np.ndarray, X_unlabeled: Any

@@ -18,11 +18,16 @@ from sklearn.utils.metadata_routing import (
     process_routing,
 )
 from sklearn.utils.parallel import Parallel, delayed
-from sklearn.utils.validation import has_fit_parameter, validate_data
+from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
 
 from skunderspec._columns import check_number_columns, frame_columns, naming_text_columns
 from skunderspec._rows import count_rows, is_dataset, is_mapping, take_rows
-from skunderspec._score_columns import are_probabilities, named_classes, read_scores
+from skunderspec._score_columns import (
+    are_probabilities,
+    named_classes,
+    read_scores,
+    refuse_reversed,
+)
 from skunderspec._tensors import from_tensor
 from skunderspec._validation import (
     Environments,
@@ -32,7 +37,6 @@ from skunderspec._validation import (
     check_sample_weight,
     encode_labels,
     quote,
-    warn_if_reversed,
 )
 from skunderspec._warn import warn
 from skunderspec.calibration import _libraries, _scores, _warnings
@@ -52,6 +56,25 @@ class Metadata(NamedTuple):
 
 def needs_training(estimator: Any) -> bool:
     return not isinstance(estimator, str | FrozenEstimator | ModelAdapter)
+
+
+def freeze(estimator: Any, owner: str) -> Any:
+    """A trained model in the form that is used as it is. An untrained one is refused."""
+    if not needs_training(estimator):
+        return estimator
+    check_is_fitted(
+        estimator,
+        msg=f"{owner} needs a trained model, and this %(name)s is not. Fit it, and pass "
+        "sklearn.frozen.FrozenEstimator(model), which stays fitted inside a search.",
+    )
+    return FrozenEstimator(estimator)
+
+
+def model_probabilities(model: Any, X: Any) -> np.ndarray:
+    """A trained model's probabilities, (n_samples, n_classes) in the order of its ``classes_``."""
+    score_type = _score_type(model)
+    scores = _scores.reduce_columns(_model_scores(model, X), score_type, len(model.classes_))
+    return _scores.to_distribution(_scores.to_probabilities(scores, score_type))
 
 
 def check_targets(y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -95,21 +118,23 @@ def frozen_rows(
         shape = read_scores(check_number_columns(X), name="X").shape
         check_consistent_length(range(shape[0]), y)
         model, classes = None, named_classes(X, y, "X")
+        is_assumed = classes is None
         if classes is None:
             classes = _scores.precomputed_classes(y, shape[1] if len(shape) > 1 else 1)
         scores = _scores.check_scores(X, classes, "X")
         score_type = _scores.guess_score_type(scores[counted])
     else:
         model = estimator.fit(X, y)  # this only checks that the model is fitted
-        scores = _model_scores(model, X)
+        scores, is_assumed = _model_scores(model, X), False
         check_consistent_length(scores, y)
         classes, score_type = np.asarray(model.classes_), _score_type(model)
     scores = _scores.reduce_columns(scores, score_type, len(classes))
     if score_type == "probability" and are_probabilities(scores):
         scores = scores.clip(0, 1)
     labels = encode_labels(y, classes, len(y))
-    if len(classes) == 2:
-        warn_if_reversed(scores[counted, 0], labels[counted], quote(classes[1:]))
+    if is_assumed:
+        remedy = "Pass a data frame with a column named for each class, or y == that_class as y."
+        refuse_reversed(scores[counted], labels[counted], classes, remedy)
     return model, CalibrationRows(scores, score_type, classes, labels, weights, *environments)
 
 

@@ -260,11 +260,22 @@ def test_the_slips_of_a_first_call_are_named(make_calibrator, binary):
             make_calibrator().fit(scores, binary.y, groups=binary.sites)
 
 
-def test_a_risk_of_the_first_class_draws_a_warning_that_names_the_second(make_calibrator, binary):
+@pytest.mark.filterwarnings("error")
+def test_reversed_scores_are_refused_only_if_their_class_was_assumed(make_calibrator, binary):
     risk, y = binary.scores[:, 1], np.where(binary.y, "disease", "healthy")
-    with pytest.warns(UserWarning, match="read as those of 'healthy'") as caught:
-        make_calibrator("precomputed").fit(risk, y, groups=binary.sites)
-    assert caught[0].filename == __file__
+    calibrator = make_calibrator("precomputed")
+    for scores in (risk, binary.scores):
+        with pytest.raises(ValueError, match=r"read as those of 'healthy'.*y == that_class"):
+            calibrator.fit(scores, y, groups=binary.sites)
+    named = pd.DataFrame(binary.scores, columns=["disease", "healthy"])
+    for scores, labels in [(named, y), (risk, 1 - binary.y), (risk, 1 - 2 * binary.y)]:
+        assert np.ptp(calibrator.fit(scores, labels, groups=binary.sites).transform(scores)) < 0.2
+
+
+def test_columns_of_several_classes_in_another_order_are_refused(make_calibrator, multiclass):
+    y = np.array(["low", "medium", "high"])[multiclass.y]
+    with pytest.raises(ValueError, match="clearly lower for that class"):
+        make_calibrator("precomputed").fit(multiclass.scores, y, groups=multiclass.sites)
 
 
 @pytest.mark.filterwarnings("error")
