@@ -21,6 +21,15 @@ ENVIRONMENT_SETS = (
     "gas_sensor_drift",
     "pacs_resnet18",
 )
+# These shaped no default of 0.2.0.
+FURTHER_SETS = (
+    "weather_aus",
+    "diabetes_readmission",
+    "office_caltech10_surf",
+    "crc_microbiome",
+    "abide_freesurfer",
+    "ham10000_pixels",
+)
 
 
 class RealData(NamedTuple):
@@ -34,12 +43,21 @@ def load_environments(name: str) -> RealData:
     stem = DATA / "environments" / name
     if stem.with_suffix(".npz").exists():
         arrays = np.load(stem.with_suffix(".npz"))
-        return RealData(
-            arrays["X"].astype(np.float32), arrays["y"], arrays["groups"], StandardScaler()
-        )
+        X = arrays["X"].astype(np.float32)
+        if name == "office_caltech10_surf":
+            X = np.sqrt(X / X.sum(axis=1, keepdims=True))
+        elif name == "crc_microbiome":
+            X = np.log10(X + 1e-5)
+        return RealData(X, arrays["y"], arrays["groups"], StandardScaler())
     table = pd.read_csv(stem.with_suffix(".csv.gz"))
     y, groups = table.pop("y").to_numpy(), table.pop("group").to_numpy()
     return RealData(table, y, groups, _table_preprocessor(table))
+
+
+def load_clusters(name: str) -> np.ndarray | None:
+    """Each row's patient, where a data set names them."""
+    path = (DATA / "environments" / name).with_suffix(".npz")
+    return np.load(path).get("patient") if path.exists() else None
 
 
 def _table_preprocessor(table: pd.DataFrame) -> ColumnTransformer:

@@ -118,8 +118,11 @@ def _add_the_plan(state: State) -> None:
 
 # By the name of a public class. Each edits a state in which every helper is a plain dict.
 _UPGRADES: dict[str, Callable[[State], None]] = {
-    "CLOvENetwork": _add_no_verdict,
-    "BaseCalibrator": _keep_the_fitted_scale,
+    "CLOvEClassifier": _add_no_verdict,
+    "CLOvERegressor": _add_no_verdict,
+    "IdentityCalibrator": _keep_the_fitted_scale,
+    "RobustIsotonicCalibrator": _keep_the_fitted_scale,
+    "RobustLogisticCalibrator": _keep_the_fitted_scale,
     "DiverseEnsembleClassifier": _add_the_plan,
     "MemberClassifier": lambda state: _unstack_modules(state["_network"]),
     "EnvironmentScorer": _name_the_metric,
@@ -127,7 +130,7 @@ _UPGRADES: dict[str, Callable[[State], None]] = {
 
 
 def upgrade(cls: type, state: State) -> None:
-    """Give the state of an object of 0.1.0 today's layout, in place."""
+    """Give the state of an object of 0.1.0 the layout of format 2, in place."""
     for base in cls.__mro__:
         if base.__module__.startswith(f"{__package__}.") and base.__name__ in _UPGRADES:
             _UPGRADES[base.__name__](state)

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from inspect import Parameter, signature
 from typing import Any, TypeVar
 
+import numpy as np
+import pandas as pd
+
 from skunderspec._legacy import upgrade
 
 Helper = TypeVar("Helper", bound=type)
 
 # 0.1.0 wrote no version, and counts as 1.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _VERSION_KEY = "_skunderspec_format"
 _KIND_KEY = "_skunderspec_kind"
 _HELPERS: dict[str, type] = {}
@@ -29,6 +32,13 @@ def stored(kind: str) -> Callable[[Helper], Helper]:
 class Saved:
     """The first base of every public estimator and result."""
 
+    @staticmethod
+    def _migrate(state: dict[str, Any], version: int) -> None:
+        """Give an older state today's layout, in place. Its helpers are still plain dicts.
+
+        A state of format 1 already has the layout of format 2.
+        """
+
     def __getstate__(self) -> dict[str, Any]:
         state = _convert_own(self, vars(self), _to_plain)
         return {**state, _VERSION_KEY: FORMAT_VERSION}
@@ -45,6 +55,8 @@ class Saved:
         if version == 1:
             state = _convert_own(self, state, _to_plain)
             upgrade(type(self), state)
+        if version < FORMAT_VERSION:
+            self._migrate(state, version)
         vars(self).update(_defaults(type(self)) | _convert_own(self, state, _from_plain))
 
 
@@ -72,6 +84,10 @@ def _convert_own(
 def _to_plain(value: Any) -> Any:
     if kind := vars(type(value)).get("_stored_kind"):
         return {_KIND_KEY: kind, **_each(vars(value), _to_plain)}
+    if type(value) is pd.DataFrame:  # skops cannot hold one, and pandas' own layout changes
+        columns = [_plain_array(column) for _, column in value.items()]
+        axes = {"index": _plain_axis(value.index), "columns": _plain_axis(value.columns)}
+        return {_KIND_KEY: "data frame", "values": columns, **axes}
     return _each(value, _to_plain)
 
 
@@ -79,9 +95,27 @@ def _from_plain(value: Any) -> Any:
     value = _each(value, _from_plain)
     if type(value) is not dict or _KIND_KEY not in value:
         return value
+    if value[_KIND_KEY] == "data frame":
+        frame = pd.DataFrame(dict(enumerate(value["values"])), index=_axis(value["index"]))
+        return frame.set_axis(_axis(value["columns"]), axis=1)
     helper: Any = object.__new__(_HELPERS[value.pop(_KIND_KEY)])
     vars(helper).update(value)
     return helper
+
+
+def _plain_array(values: pd.Series | pd.Index) -> np.ndarray | list[Any]:
+    array = values.to_numpy()
+    return array.tolist() if array.dtype == object else array
+
+
+def _plain_axis(axis: pd.Index) -> dict[str, Any]:
+    levels = [_plain_array(axis.get_level_values(level)) for level in range(axis.nlevels)]
+    return {"levels": levels, "names": list(axis.names)}
+
+
+def _axis(plain: dict[str, Any]) -> pd.Index:
+    axis = pd.MultiIndex.from_arrays(plain["levels"], names=plain["names"])
+    return axis if axis.nlevels > 1 else axis.get_level_values(0)
 
 
 def _each(value: Any, convert: Callable[[Any], Any]) -> Any:

@@ -1,5 +1,6 @@
 """Checks of the per-row inputs that estimators and metrics share: weights, labels, groups."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.stats import rankdata
+from sklearn import get_config
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -121,6 +123,7 @@ def check_groups(groups: ArrayLike | None, weights: np.ndarray) -> Environments:
     """
     n_samples = len(weights)
     if groups is None:
+        refuse_lost_groups()
         warn(
             "No groups were given, so all rows are treated as one environment. Pass "
             "groups=sites, and inside a Pipeline or a search first call\n"
@@ -139,6 +142,50 @@ def check_groups(groups: ArrayLike | None, weights: np.ndarray) -> Environments:
         )
         names, codes = names[weighted], np.where(weighted, np.cumsum(weighted) - 1, 0)[codes]
     return Environments(names, codes)
+
+
+def refuse_lost_groups() -> None:
+    """Call it where ``groups`` is None. Without routing, a search keeps them for its splitter."""
+    if get_config()["enable_metadata_routing"]:
+        return
+    frame = inspect.currentframe()
+    while frame := frame.f_back if frame else None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("sklearn.model_selection.") or frame.f_code.co_name[0] == "_":
+            continue
+        arguments = frame.f_locals
+        if (arguments.get("params") or {}).get("groups", arguments.get("groups")) is not None:
+            raise ValueError(
+                "groups was given to a search or a cross-validation, which passed it to its "
+                "splitter alone, so this step would treat all rows as one environment. First call\n"
+                "    sklearn.set_config(enable_metadata_routing=True)\n"
+                "and then pass groups=sites to a search's fit, or params={'groups': sites} to "
+                "cross_validate and its like."
+            )
+
+
+def warn_of_weak_environments(
+    names: np.ndarray, codes: np.ndarray, classes: np.ndarray | None, *, min_rows: int
+) -> None:
+    """``codes`` and ``classes`` are those of the rows that have weight."""
+    sizes = np.bincount(codes, minlength=len(names))
+    faults = {
+        "is the only one": np.full(len(names), len(names) == 1),
+        f"has fewer than {min_rows} rows": sizes < min_rows,
+    }
+    if classes is not None:
+        some_class = np.zeros(len(names), dtype=classes.dtype)
+        some_class[codes] = classes
+        faults["has one class only"] = ~np.isin(
+            np.arange(len(names)), codes[classes != some_class[codes]]
+        )
+    found = [f"Environment {quote(names[at])} {fault}." for fault, at in faults.items() if at.any()]
+    if found:
+        warn(
+            f"{' '.join(found)} The result holds for these rows, but says little about a new site. "
+            "Add sites or rows, or merge small sites.",
+            EnvironmentWarning,
+        )
 
 
 def encode_groups(groups: Any, n_samples: int, name: str = "groups") -> Environments:
