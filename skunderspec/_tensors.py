@@ -12,6 +12,7 @@ def from_tensor(values: Any) -> Any:
         return [from_tensor(value) for value in values]
     if not _is_tensor(values):
         return values
+    values = values.dequantize() if values.is_quantized else values
     is_narrow = values.is_floating_point() and values.element_size() < 4
     return (values.float() if is_narrow else values).numpy(force=True)
 

@@ -181,7 +181,9 @@ class Rows:
         return inputs
 
     def _sparse_inputs(self, scaling: Scaling) -> SparseInputs:
-        scaled = sparse.csr_array(self.X[self.index]) @ sparse.diags_array(scaling.gain)
+        scaled = sparse.csr_array(scaling.bound(self.X[self.index])) @ sparse.diags_array(
+            scaling.gain
+        )
         offset = torch.tensor(scaling.mean * scaling.gain, dtype=self.dtype, device=self.device)
         return SparseInputs(self._csr_tensor(scaled), self._csr_tensor(scaled.T), offset)
 

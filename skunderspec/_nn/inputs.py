@@ -47,7 +47,7 @@ def row_size(X: Matrix) -> int:
     return math.prod(X.shape[1:])
 
 
-def read_rows(X: Matrix, rows: slice | np.ndarray) -> np.ndarray:
+def read_rows(X: Matrix, rows: Any) -> np.ndarray:
     """A dense float64 copy of a few rows."""
     block = X[rows]
     return np.array(block.toarray() if hasattr(block, "toarray") else block, np.float64, order="C")

@@ -89,12 +89,18 @@ def mlp_state(
 
 
 def mlp_outputs(
-    coefs: Sequence[np.ndarray], intercepts: Sequence[np.ndarray], X: Matrix
+    coefs: Sequence[np.ndarray],
+    intercepts: Sequence[np.ndarray],
+    X: Matrix,
+    scaling: Scaling | None = None,
 ) -> np.ndarray:
-    """Apply an exported leaky-ReLU network in chunks: (n_samples, n_outputs), float64."""
+    """Apply an exported leaky-ReLU network in chunks: (n_samples, n_outputs), float64.
+
+    The weights have absorbed the ``scaling``, all but its bounds.
+    """
     outputs = np.empty((X.shape[0], coefs[-1].shape[1]))
     for rows in chunk_slices(X.shape[0], max(max(coef.shape) for coef in coefs)):
-        values = X[rows] @ coefs[0] + intercepts[0]
+        values = (scaling.bound(X[rows]) if scaling else X[rows]) @ coefs[0] + intercepts[0]
         for coef, intercept in zip(coefs[1:], intercepts[1:], strict=True):
             values = np.maximum(values, NEGATIVE_SLOPE * values) @ coef + intercept
         outputs[rows] = values

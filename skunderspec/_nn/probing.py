@@ -1,17 +1,20 @@
 """What a user's module is like: its size, the type that it takes, and how it ends."""
 
 import math
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from skunderspec._nn.batching import Rows
+from skunderspec._nn.mlp import to_numpy
 from skunderspec._nn.module_inputs import Input, tensors_of
 from skunderspec._nn.user_modules import module_dtype, run_module, set_training
-from skunderspec._warn import warn
 
 # Activations of one batch, and of one pass through the module, which take 4 bytes each and are
 # kept for the backward pass.
@@ -19,8 +22,7 @@ _BATCH_CELLS, _PASS_CELLS = 2**25, 2**27
 MIN_BATCH_SIZE = 32
 # Fine-tuning is known to work near 1e-4 for 20 million weights, and near 2e-5 for 110 million.
 _RATE_TIMES_WEIGHTS, _MIN_RATE = 2e3, 2e-5
-_SQUASHING = {"SigmoidBackward0": "Sigmoid", "SoftmaxBackward0": "Softmax"}
-_RESHAPING = ("View", "Squeeze", "Unsqueeze", "Select", "Slice", "Reshape", "UnsafeView", "ToCopy")
+_SQUASHING = ("sigmoid", "softmax", "special_expit")
 
 
 def first_rows(module: nn.Module, rows: Rows) -> Input:
@@ -68,32 +70,56 @@ def trainable(module: nn.Module) -> list[Tensor]:
 
 
 def takes_ids(module: nn.Module, ids: Tensor) -> bool:
-    """Whether integers go to an embedding. If other layers need floats of them, they do not."""
-    if not any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules()):
-        return False
-    # A module for a table may pick out its own ids, and compute with the other columns.
-    with suppress(ValueError, RuntimeError), torch.enable_grad():
-        x = ids.to(module_dtype(module)).requires_grad_()
-        if torch.autograd.grad(run_module(module, x).sum(), x, allow_unused=True)[0] is not None:
+    """Whether integers are ids, and not measurements. The module must be in evaluation mode."""
+    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
+    # Compiled modules hide their layers, and a module for a table may pick out its own ids and
+    # compute with the other columns.
+    with suppress(ValueError, RuntimeError), torch.set_grad_enabled(embeds):
+        x = ids.to(module_dtype(module)).requires_grad_(embeds)
+        total = run_module(module, x).sum()
+        if not embeds or torch.autograd.grad(total, x, allow_unused=True)[0] is not None:
             return False
     try:
         with torch.no_grad():
             run_module(module, ids)
     except ValueError as error:
-        return not isinstance(error.__cause__, RuntimeError)  # an unknown id is an IndexError
+        return embeds and not isinstance(error.__cause__, RuntimeError)  # as for an unknown id
     return True
 
 
-def warn_if_squashed(module: nn.Module, x: Input) -> None:
-    """Read the last operation from the graph, so that a function counts as well as a layer."""
+class _LastSquashing(TorchFunctionMode):
+    """Keeps the result of the last sigmoid or softmax, be it a layer or a function."""
+
+    name, result = "", torch.empty(0)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if (name := getattr(func, "__name__", "").partition(".")[0].strip("_")) in _SQUASHING:
+            self.name, self.result = "softmax" if name == "softmax" else "sigmoid", result
+        return result
+
+
+def closing_squash(run: Callable[[], np.ndarray]) -> str | None:
+    """Whether a "sigmoid" or a "softmax" gives the scores that ``run`` computes for a few rows."""
+    with _LastSquashing() as last:
+        scores = run()
+    # The weights of an attention layer are far more than the scores.
+    if last.result.numel() > 2 * scores.size:
+        return None
+    return last.name if np.isin(scores.flat[-1], to_numpy(last.result)) else None
+
+
+@torch.no_grad()
+def refuse_squashed(module: nn.Module, x: Input) -> None:
+    """A classifier's outputs are read as logits, so probabilities would be squashed twice."""
     was_training = module.training
-    with torch.enable_grad():
-        node = run_module(module.eval(), x).grad_fn
+    layer = closing_squash(lambda: to_numpy(run_module(module.eval(), x)))
     set_training(module, was_training)
-    while node is not None and node.name().startswith(_RESHAPING):
-        node = node.next_functions[0][0]
-    if node is not None and (layer := _SQUASHING.get(node.name())):
-        warn(
-            f"module ends in a {layer}, but its outputs are read as logits, so they are squashed "
-            f"twice and it will learn badly. Remove the {layer}."
+    if layer:
+        raise ValueError(
+            f"module ends in a {layer}, but its outputs are read as logits. Remove the {layer}: "
+            "predict_proba applies it for you."
         )
+
+
+warn_if_squashed = refuse_squashed

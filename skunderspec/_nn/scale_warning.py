@@ -15,7 +15,7 @@ def warn_of_scale(rows: Matrix, name: str, statistics: Scaling, spreads: np.ndar
     """Warn if the columns are far from those of X, as when only X went through a scaler."""
     if rows.shape[0] < 20 or isinstance(rows, ModuleInputs):
         return
-    scaled = statistics.apply(_spaced(rows))
+    scaled = (_sampled(rows) - statistics.mean) * statistics.gain
     varies = (spreads > 1e-6) & (scaled.std(axis=0) > 1e-12)
     if not varies.any():
         return
@@ -35,7 +35,7 @@ def warn_of_scale(rows: Matrix, name: str, statistics: Scaling, spreads: np.ndar
 def warn_unless_like(rows: Matrix, name: str, X: Matrix) -> None:
     """The same, where nothing is known yet about the columns of X."""
     if not isinstance(X, ModuleInputs):
-        sample = _spaced(X)
+        sample = _sampled(X)
         statistics = fit_scaling(sample, np.ones(len(sample)))
         warn_of_scale(rows, name, statistics, statistics.apply(sample).std(axis=0))
 
@@ -49,7 +49,7 @@ def pipeline_hint(name: str) -> str:
     )
 
 
-def _spaced(rows: Matrix) -> np.ndarray:
-    """Up to 200 rows, evenly spaced and flat."""
-    block = read_rows(rows, slice(None, None, -(-rows.shape[0] // 200)))
+def _sampled(rows: Matrix) -> np.ndarray:
+    """Up to 200 rows, flat."""
+    block = read_rows(rows, np.random.default_rng(0).permutation(rows.shape[0])[:200])
     return block.reshape(len(block), -1)

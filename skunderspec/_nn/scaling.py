@@ -1,10 +1,12 @@
 """The column scaling that built-in networks apply to X, so that its units do not matter."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy import sparse
 
+from skunderspec._nn.bounds import Bounds, fit_bounds
 from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows
 from skunderspec._saving import stored
 
@@ -15,17 +17,29 @@ _CONSTANT_TOLERANCE = 1e-12
 @stored("scaling")
 @dataclass(frozen=True)
 class Scaling:
-    """``(X - mean) * gain``. A constant column has gain 0, since nothing was learnt about it."""
+    """``(bound(X) - mean) * gain``. A constant column has gain 0: nothing was learnt about it."""
 
     mean: np.ndarray  # (n_features,)
     gain: np.ndarray  # (n_features,)
     total_variance: float  # of the scaled columns
+    bounds: Bounds | None = field(default=None, kw_only=True)
+
+    def bound(self, X: Matrix) -> Matrix:
+        """Sparse rows, or a few dense ones, within the bounds and still in the units of X."""
+        if self.bounds is None:
+            return X
+        if sparse.issparse(X):
+            return self.bounds.apply_sparse(X)
+        return self.bounds.apply(read_rows(X, slice(None)))
 
     def apply(self, block: np.ndarray) -> np.ndarray:
         """Scale a float64 block in place."""
-        block -= self.mean
-        block *= self.gain
-        return block
+        flat = block.reshape(len(block), -1)
+        if self.bounds is not None:
+            self.bounds.apply(flat)
+        flat -= self.mean
+        flat *= self.gain
+        return flat.reshape(block.shape)
 
     def pull_back(self, gradients: np.ndarray) -> np.ndarray:
         """Turn gradients with respect to the scaled inputs into the units of X."""
@@ -37,50 +51,83 @@ class Scaling:
         return coef, intercept - self.mean @ coef
 
 
-def fit_scaling(X: Matrix, weights: np.ndarray) -> Scaling:
+def fit_scaling(
+    X: Matrix, weights: np.ndarray, y: np.ndarray | None = None, earlier: Scaling | None = None
+) -> Scaling:
     """Standardise each column, but do not inflate those that mostly rest at their minimum.
 
     Dividing a rare word or a border pixel by its tiny standard deviation would make it dwarf
     every other input. Such a column is scaled so that its active values are near 1 instead.
+
+    With ``y``, class codes or floats, cells are bounded first. A warm start passes the ``earlier``
+    scaling, which is kept for every column that varied then.
     """
+    if earlier is not None and earlier.gain.all():
+        return earlier
+    rows, shares, bounds = np.flatnonzero(weights), weights / weights.sum(), None
     moments = _sparse_moments if sparse.issparse(X) else _dense_moments
-    mean, variance, active_share = moments(X, weights / weights.sum())
-    deviation = np.sqrt(variance)
-    varies = deviation > _CONSTANT_TOLERANCE * np.abs(mean)
-    gain = np.divide(np.sqrt(active_share), deviation, out=np.zeros_like(mean), where=varies)
-    return Scaling(mean, gain, float(active_share[varies].sum()))
+    with np.errstate(over="ignore"):
+        mean, spread, active_share, extremes = moments(X, rows, shares, None)
+    if y is not None:
+        bounds, has_changed = fit_bounds(X, rows, y, extremes, spread)
+        if has_changed:
+            mean, spread, active_share, _ = moments(X, rows, shares, bounds)
+    varies = spread > _CONSTANT_TOLERANCE * np.abs(mean)
+    gain = np.divide(1, spread, out=np.zeros_like(mean), where=varies)
+    if earlier is None:
+        return Scaling(mean, gain, float(active_share[varies].sum()), bounds=bounds)
+    is_kept = (earlier.gain > 0) | ~varies
+    return Scaling(
+        np.where(is_kept, earlier.mean, mean),
+        np.where(is_kept, earlier.gain, gain),
+        earlier.total_variance + float(active_share[~is_kept].sum()),
+        bounds=earlier.bounds and bounds and earlier.bounds.where(is_kept, bounds),
+    )
 
 
-def _dense_moments(X: Matrix, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    kept = np.flatnonzero(shares)
-    chunks = [kept[part] for part in chunk_slices(len(kept), X.shape[1])]
+# For each column: its mean, its spread, the share of the rows above its minimum, and its extremes.
+_Moments = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
+
+
+def _dense_moments(
+    X: Matrix, rows: np.ndarray, shares: np.ndarray, bounds: Bounds | None
+) -> _Moments:
+    def blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for part in chunk_slices(len(rows), 32 * X.shape[1]):  # small enough for the CPU's cache
+            block = read_rows(X, rows[part])
+            yield shares[rows[part]], block if bounds is None else bounds.apply(block)
+
     mean, variance, active_share = np.zeros((3, X.shape[1]))
-    minimum = np.full(X.shape[1], np.inf)
-    for rows in chunks:
-        block = read_rows(X, rows)
-        mean += shares[rows] @ block
-        minimum = np.minimum(minimum, block.min(axis=0))
-    for rows in chunks:
-        block = read_rows(X, rows)
-        active_share += shares[rows] @ (block > minimum)
+    minimum, maximum = np.full(X.shape[1], np.inf), np.full(X.shape[1], -np.inf)
+    for weights, block in blocks():
+        mean += weights @ block
+        minimum, maximum = np.minimum(minimum, block.min(0)), np.maximum(maximum, block.max(0))
+    for weights, block in blocks():
+        active_share += weights @ (block > minimum)
         block -= mean
-        variance += shares[rows] @ np.square(block, out=block)
-    return mean, variance, active_share
+        variance += weights @ np.square(block, out=block)
+    return mean, _spread(variance, active_share), active_share, np.array([minimum, maximum])
 
 
-def _sparse_moments(X: Matrix, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    kept = np.flatnonzero(shares)
-    cells = sparse.coo_array(X[kept], dtype=np.float64)
+def _sparse_moments(
+    X: Matrix, rows: np.ndarray, shares: np.ndarray, bounds: Bounds | None
+) -> _Moments:
+    cells = sparse.coo_array(bounds.apply_sparse(X[rows]) if bounds else X[rows], dtype=np.float64)
     cells.sum_duplicates()
-    cell_shares = shares[kept][cells.row]
+    cell_shares = shares[rows][cells.row]
 
     def column_sums(values: np.ndarray | float) -> np.ndarray:
         return np.bincount(cells.col, cell_shares * values, minlength=X.shape[1])
 
-    has_zeros = np.bincount(cells.col, minlength=X.shape[1]) < len(kept)
+    has_zeros = np.bincount(cells.col, minlength=X.shape[1]) < len(rows)
     zero_share = np.where(has_zeros, np.maximum(1 - column_sums(1.0), 0), 0)
-    minimum = cells.min(axis=0).toarray().ravel()
+    minimum, maximum = (end(axis=0).toarray().ravel() for end in (cells.min, cells.max))
     mean = column_sums(cells.data)
-    variance = column_sums((cells.data - mean[cells.col]) ** 2) + zero_share * mean**2
+    variance = column_sums((cells.data - mean[cells.col]) ** 2)
+    variance += (np.sqrt(zero_share) * mean) ** 2
     active_share = column_sums(cells.data > minimum[cells.col]) + zero_share * (minimum < 0)
-    return mean, variance, active_share
+    return mean, _spread(variance, active_share), active_share, np.array([minimum, maximum])
+
+
+def _spread(variance: np.ndarray, active_share: np.ndarray) -> np.ndarray:
+    return np.sqrt(variance / np.where(active_share > 0, active_share, np.inf))

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,13 @@ def load_weights(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
 
 
 def module_dtype(module: nn.Module) -> torch.dtype:
-    return next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+    return first_weight(module).dtype
+
+
+def first_weight(module: nn.Module) -> Tensor:
+    """A tensor with the floating type and the device that the module computes in."""
+    floats = (t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point())
+    return next(floats, torch.empty(0, dtype=torch.float32, device="cpu"))
 
 
 def set_training(module: nn.Module, training: bool) -> None:

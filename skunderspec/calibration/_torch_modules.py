@@ -1,10 +1,10 @@
 """The logits of a trained torch module, which is left as it was. Only its owners import this."""
 
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,15 @@ import torch
 from scipy.sparse import issparse
 from scipy.special import logit
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from skunderspec._columns import check_number_columns, frame_columns
-from skunderspec._nn.module_inputs import ModuleInputs, map_input
-from skunderspec._nn.user_modules import run_module
-from skunderspec._rows import count_rows, is_dataset, is_mapping, take_rows
-from skunderspec._warn import warn
+from skunderspec._nn.mlp import to_numpy
+from skunderspec._nn.module_inputs import Input, ModuleInputs, map_input
+from skunderspec._nn.probing import closing_squash, takes_ids
+from skunderspec._nn.user_modules import first_weight, run_module
+from skunderspec._rows import count_rows, is_dataset, take_rows
 from skunderspec.calibration._scores import MARGIN
 
-_SQUASHING = ("sigmoid", "softmax", "special_expit")
 # For each layer in use: how many calls need it in evaluation mode, and its mode before the first.
 _lock = threading.Lock()
 _users: Counter[nn.Module] = Counter()
@@ -43,32 +42,30 @@ def module_scores(
     )
     if not n_rows:
         raise ValueError("X has no rows.")
-    floats = (t for t in chain(module.parameters(), module.buffers()) if t.is_floating_point())
-    like = next(floats, torch.empty(0, dtype=torch.float32))
-    casts = _casts_to_try(module, X, input_dtype, like.dtype)
+    like = first_weight(module)
+
+    def read(rows: np.ndarray, cast: torch.dtype | None) -> Input:
+        batch = take_rows(X, np.resize(rows, fixed_size or len(rows)))
+        inputs = ModuleInputs.of(
+            batch.toarray() if issparse(batch) else batch, cast, allow_nan=True
+        )
+        x = inputs.read(np.arange(count_rows(batch)), like.dtype)
+        return map_input(lambda part: part.to(like.device), x)
 
     def run(rows: np.ndarray) -> np.ndarray:
-        padded = take_rows(X, np.resize(rows, fixed_size or len(rows)))
-        batch = padded.toarray() if issparse(padded) else padded
-        while True:
-            inputs = ModuleInputs.of(batch, casts[0], allow_nan=True)
-            x = inputs.read(np.arange(count_rows(batch)), like.dtype)
-            try:
-                scores = run_module(module, map_input(lambda part: part.to(like.device), x))
-            except ValueError as error:
-                # A wrong type is a RuntimeError, and an unknown id an IndexError.
-                if len(casts) == 1 or not isinstance(error.__cause__, RuntimeError):
-                    raise
-                del casts[0]
-            else:
-                del casts[1:]
-                return _by_row(_to_numpy(scores), count_rows(batch))
+        return _by_row(to_numpy(run_module(module, read(rows, cast))), fixed_size or len(rows))
 
     size = fixed_size or batch_size
     batches = np.split(np.arange(n_rows), range(size, n_rows, size))
     with _evaluation_mode(module), torch.no_grad():
+        cast, few = None, batches[0][:2]
+        if input_dtype != "auto":
+            cast = getattr(torch, str(input_dtype).removeprefix("torch."))
+        elif not is_dataset(X) and isinstance(x := read(few, None), Tensor):
+            is_ids = not x.is_floating_point() and takes_ids(module, x.long())
+            cast = torch.int64 if is_ids else like.dtype
         scores = np.vstack([run(rows) for rows in batches])[:n_rows]
-        return unsquashed(scores, module, lambda: run(batches[0][:2])) if as_logits else scores
+        return unsquashed(scores, module, lambda: run(few)) if as_logits else scores
 
 
 def unsquashed(scores: np.ndarray, module: nn.Module, run: Callable[[], np.ndarray]) -> np.ndarray:
@@ -101,21 +98,6 @@ def _evaluation_mode(module: nn.Module) -> Iterator[None]:
                 del _users[layer]
 
 
-def _casts_to_try(
-    module: nn.Module, X: Any, input_dtype: Any, float_type: torch.dtype
-) -> list[torch.dtype | None]:
-    """Integers in an array may be ids or measurements, and compiled modules hide their layers."""
-    if input_dtype != "auto":
-        return [getattr(torch, str(input_dtype).removeprefix("torch."))]
-    if is_mapping(X) or is_dataset(X):
-        return [None]
-    first = take_rows(X, np.zeros(1, dtype=int))
-    if (first if issparse(first) else ModuleInputs.of(first).source).dtype.kind == "f":
-        return [None]
-    embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in module.modules())
-    return [torch.int64, float_type] if embeds else [float_type, torch.int64]
-
-
 def _fixed_batch_size(module: nn.Module) -> int | None:
     """A module exported without dynamic shapes takes only as many rows as its example had."""
     if isinstance(module, torch.fx.GraphModule):
@@ -125,33 +107,15 @@ def _fixed_batch_size(module: nn.Module) -> int | None:
     return None
 
 
-class _LastSquashing(TorchFunctionMode):
-    """Keeps the result of the last sigmoid or softmax, be it a layer or a function."""
-
-    result: Tensor | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "").partition(".")[0].strip("_") in _SQUASHING:
-            self.result = result
-        return result
-
-
 def _is_squashed(module: nn.Module, run: Callable[[], np.ndarray]) -> bool:
-    if isinstance(module, torch.jit.ScriptModule):
-        graph = str(module.inlined_graph)
-        for name in (name for name in _SQUASHING if f"aten::{name}(" in graph):
-            warn(
-                f"This TorchScript module has a {name.title()} and its outputs lie in [0, 1], but "
-                'they are read as logits. Pass output="probability" or "logit" to ModelAdapter.'
-            )
-        return False
-    with _LastSquashing() as last:
-        scores = run()
-    # The weights of an attention layer are far more than the scores.
-    if last.result is None or last.result.numel() > 2 * scores.size:
-        return False
-    return bool(np.isin(scores.reshape(len(scores), -1)[:, -1], _to_numpy(last.result)).all())
+    if not isinstance(module, torch.jit.ScriptModule):
+        return closing_squash(run) is not None
+    if found := re.search(r"aten::(sigmoid|softmax|special_expit)_?\(", str(module.inlined_graph)):
+        raise ValueError(
+            f"This TorchScript module has a {found[1]} and its outputs lie in [0, 1], so they may "
+            'be probabilities or logits. Pass output="probability" or "logit" to ModelAdapter.'
+        )
+    return False
 
 
 def _by_row(scores: np.ndarray, n_rows: int) -> np.ndarray:
@@ -162,7 +126,3 @@ def _by_row(scores: np.ndarray, n_rows: int) -> np.ndarray:
             "scores for each, first in a tuple or as the 'logits' of a mapping."
         )
     return scores.reshape(n_rows, -1)
-
-
-def _to_numpy(values: Tensor) -> np.ndarray:
-    return (values.dequantize() if values.is_quantized else values).cpu().double().numpy()

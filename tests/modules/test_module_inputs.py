@@ -239,8 +239,8 @@ def test_outputs_may_be_a_tuple_or_a_mapping(case):
         (Wrapped(lambda logits: logits.sigmoid().squeeze(1)), "Sigmoid"),
     ],
 )
-def test_a_module_that_gives_probabilities_draws_a_warning(case, module, layer):
-    with pytest.warns(UserWarning, match=f"Remove the {layer}"):
+def test_a_module_that_gives_probabilities_is_refused(case, module, layer):
+    with pytest.raises(ValueError, match=f"Remove the {layer.lower()}"):
         fit(case.make(module=module), X, Y, SITES)
 
 
