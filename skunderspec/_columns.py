@@ -1,18 +1,11 @@
 """The columns of any library's data frame, and errors that name those that are not numbers."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import pandas as pd
-
-# How NumPy, scikit-learn, XGBoost and LightGBM fail on text or dates, mostly naming no column.
-_NOT_NUMBERS = re.compile(
-    "could not convert|multiply sequence|could not be promoted|non-numeric data"
-    "|dtypes (for data )?must be|categorical_feature do not match|not supported for the input types"
-)
 
 
 def frame_columns(frame: Any) -> list[tuple[Any, Any]]:
@@ -32,7 +25,10 @@ def check_number_columns(X: Any, name: str = "X") -> Any:
     if isinstance(X, pd.DataFrame) and all(map(pd.api.types.is_numeric_dtype, set(X.dtypes))):
         return X
     if found := _first_non_numbers(X):
-        raise ValueError(_describe(found, name))
+        raise ValueError(
+            f"{name} has text or dates where numbers are needed: {_listed(found)}. Convert them to "
+            "numbers, or encode them in an earlier step of a Pipeline."
+        )
     if isinstance(X, pd.DataFrame) and any(dtype == "category" for dtype in X.dtypes):
         return X.astype(float)
     return X
@@ -44,12 +40,18 @@ def naming_text_columns(X: Any, name: str = "X") -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        found = _first_non_numbers(X) if _NOT_NUMBERS.search(str(error)) else {}
+        found = _first_non_numbers(X)
         if not found:
             raise
-        blamed = {column: value for column, value in found.items() if repr(value) in str(error)}
-        message = f"{_describe(blamed or found, name)} The model said: {error}"
-        raise ValueError(message) from error
+        quoted = {column: text for column, text in found.items() if repr(text) in str(error)}
+        hint = (
+            f"{name} has text or dates: {_listed(quoted or found)}. If the model needs numbers "
+            "there, convert them, or encode them in an earlier step of a Pipeline."
+        )
+        if isinstance(error, TypeError):
+            raise ValueError(f"{error}\n{hint}") from error
+        error.add_note(hint)  # a subclass, such as NotFittedError, must stay what it is
+        raise
 
 
 def _first_non_numbers(X: Any) -> dict[Any, str]:
@@ -79,10 +81,7 @@ def _is_text_or_date(value: Any) -> bool:
     return False
 
 
-def _describe(found: dict[Any, str], name: str) -> str:
+def _listed(found: dict[Any, str]) -> str:
     shown = [f"column {column!r} holds {value[:40]!r}" for column, value in found.items()]
     rest = f", and there are {len(shown) - 5} more such columns" if len(shown) > 5 else ""
-    return (
-        f"{name} has text or dates where numbers are needed: {', '.join(shown[:5])}{rest}. "
-        "Convert them to numbers, or encode them in an earlier step of a Pipeline."
-    )
+    return ", ".join(shown[:5]) + rest

@@ -1,6 +1,5 @@
 """Checks of the per-row inputs that estimators and metrics share: weights, labels, groups."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,11 +8,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 from scipy.stats import rankdata
-from sklearn import get_config
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
 from skunderspec._columns import frame_columns
+from skunderspec._searches import refuse_lost_groups
 from skunderspec._tensors import from_tensor
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning, MissingGroupsWarning
@@ -142,26 +141,6 @@ def check_groups(groups: ArrayLike | None, weights: np.ndarray) -> Environments:
         )
         names, codes = names[weighted], np.where(weighted, np.cumsum(weighted) - 1, 0)[codes]
     return Environments(names, codes)
-
-
-def refuse_lost_groups() -> None:
-    """Call it where ``groups`` is None. Without routing, a search keeps them for its splitter."""
-    if get_config()["enable_metadata_routing"]:
-        return
-    frame = inspect.currentframe()
-    while frame := frame.f_back if frame else None:
-        module = frame.f_globals.get("__name__", "")
-        if not module.startswith("sklearn.model_selection.") or frame.f_code.co_name[0] == "_":
-            continue
-        arguments = frame.f_locals
-        if (arguments.get("params") or {}).get("groups", arguments.get("groups")) is not None:
-            raise ValueError(
-                "groups was given to a search or a cross-validation, which passed it to its "
-                "splitter alone, so this step would treat all rows as one environment. First call\n"
-                "    sklearn.set_config(enable_metadata_routing=True)\n"
-                "and then pass groups=sites to a search's fit, or params={'groups': sites} to "
-                "cross_validate and its like."
-            )
 
 
 def warn_of_weak_environments(

@@ -42,8 +42,9 @@ class FrozenOnFirstUse(FrozenEstimator):
 _NETWORK = {"hidden_layer_sizes": (8,), "max_iter": 6, "random_state": 0}
 ISOTONIC = Case("RobustIsotonicCalibrator", {"cv": 2})
 LOGISTIC = Case("RobustLogisticCalibrator", {"cv": 2})
-CLOVE = Case("CLOvEClassifier", _NETWORK)
-REGRESSOR = Case("CLOvERegressor", _NETWORK)
+# With a given weight, so that the penalty trains on any data.
+CLOVE = Case("CLOvEClassifier", _NETWORK | {"penalty_weight": 10})
+REGRESSOR = Case("CLOvERegressor", _NETWORK | {"penalty_weight": 10})
 IRM = Case("MultiEnvironmentClassifier", _NETWORK)
 ENSEMBLE = Case("DiverseEnsembleClassifier", _NETWORK | {"n_estimators": 2})
 REWEIGHTED = Case("ReweightedClassifier", {"random_state": 0})

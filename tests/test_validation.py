@@ -79,12 +79,12 @@ def test_a_model_that_fails_on_text_gets_the_column_named(model, dtype):
         fitted.predict_proba(X)
 
 
-def test_text_that_a_model_takes_is_not_blamed():
+def test_the_models_own_error_comes_first_and_the_column_that_it_quotes_is_named():
     frame = NUMBERS.assign(ward=["east", "west"] * 20)
     encoder = make_column_transformer((OneHotEncoder(), ["ward"]), remainder="passthrough")
     model = make_pipeline(encoder, LogisticRegression()).fit(frame, LABELS)
     X = frame.assign(dose="low")
-    with pytest.raises(ValueError, match=r"needed: column 'dose' holds 'low'\. "):  # noqa: SIM117
+    with pytest.raises(ValueError, match=r"dates: column 'dose' holds 'low'\. "):  # noqa: SIM117
         with naming_text_columns(X):
             model.predict(X)
     with pytest.raises(ValueError, match=r"^Found unknown categories"), naming_text_columns(frame):

@@ -39,6 +39,7 @@ def as_points(X: Any) -> Points:
     directions *= gains[:, None]
     if centres is None:
         return Points(_finite(matrix @ directions), are_fine)
+    centres = centres.astype(np.result_type(matrix.dtype, np.float32))
     values = np.empty((n_rows, directions.shape[1]), dtype=np.float32)
     for batch in gen_batches(n_rows, max(_BATCH_CELLS // n_columns, 1)):
         values[batch] = _finite(_finite(matrix[batch] - centres) @ directions)
@@ -86,4 +87,6 @@ def _column_statistics(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool
 
 def _finite(values: np.ndarray) -> np.ndarray:
     """Gaps become 0, and wild values small enough to square."""
-    return np.nan_to_num(np.clip(values, -1e15, 1e15).astype(np.float32), copy=False)
+    values = np.clip(values, -1e15, 1e15).astype(np.float32, copy=False)
+    values[np.isnan(values)] = 0
+    return values

@@ -6,8 +6,12 @@ from itertools import count, takewhile
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from sklearn.base import is_classifier
+from sklearn.model_selection import GridSearchCV
 
 from skunderspec._parameters import Rule, check_parameter, number
+from skunderspec._searches import enclosing_searches
 from skunderspec._validation import quote
 from skunderspec._warn import warn
 
@@ -56,14 +60,14 @@ class CalibrationRefit:
     constant predictor, which the threshold keeps out. If no candidate reaches it, the most
     accurate one is picked, with a warning. Both scores are means over the folds.
 
-    With rare events a constant is nearly as accurate as any model, so put the threshold on the
-    AUC instead, as in the second example.
+    With a rare class a constant reaches the threshold too. The search is then run once more, to
+    keep out the candidates that gain less over a constant's Brier score than a tenth of what the
+    best one gains. A threshold on the AUC, ``accuracy="auc"``, saves that time.
 
     Parameters
     ----------
     min_accuracy : float
-        The threshold. Set it above a constant's accuracy, and below what you think is possible
-        without shortcuts.
+        The threshold. Set it below what you think is possible without shortcuts.
     accuracy : str, default="accuracy"
         The key in the search's ``scoring`` of the score to hold above the threshold.
     calibration : str, default="ece"
@@ -79,14 +83,6 @@ class CalibrationRefit:
     ... }
     >>> CalibrationRefit(min_accuracy=0.7)(results)
     1
-
-    At 2% events, accuracy lets through the last candidate, which tells nobody apart. These are
-    the results of ``scoring={"accuracy": "accuracy", "auc": "roc_auc", "ece": ...}``:
-
-    >>> results["split0_test_accuracy"] = [0.98, 0.98, 0.98]
-    >>> results["split0_test_auc"] = [0.85, 0.78, 0.50]
-    >>> CalibrationRefit(0.97)(results), CalibrationRefit(0.7, accuracy="auc")(results)
-    (2, 1)
     """
 
     min_accuracy: float
@@ -102,6 +98,7 @@ class CalibrationRefit:
     def __call__(self, cv_results: Mapping[str, Any]) -> int:
         """Return the position of the chosen candidate in ``cv_results``."""
         accuracies, errors = accuracies_and_errors(cv_results, self.accuracy, self.calibration)
+        errors = np.where(self._may_be_constant(cv_results), np.nan, errors)
         eligible = (accuracies >= self.min_accuracy - 1e-12) & ~np.isnan(errors)
         if eligible.any():
             return _first_by(np.where(eligible, errors, np.nan), -accuracies)
@@ -111,6 +108,35 @@ class CalibrationRefit:
             f"({accuracies[best]:.3g}) is chosen, whatever its calibration. Lower the threshold.",
         )
         return best
+
+    def _may_be_constant(self, cv_results: Mapping[str, Any]) -> np.ndarray | bool:
+        """A search's results do not show the classes' shares, so this asks the search itself."""
+        call = next(enclosing_searches(), {})
+        search = call.get("self")
+        if getattr(search, "refit", None) is not self or not is_classifier(search):
+            return False
+        scoring = search.scoring if isinstance(search.scoring, dict) else {}
+        shares = pd.Series(np.ravel(call["y"])).value_counts(normalize=True)
+        is_accuracy = "accuracy" in (self.accuracy, scoring.get(self.accuracy))
+        if not is_accuracy or shares.max() < self.min_accuracy - 0.01:
+            return False
+        again = GridSearchCV(
+            search.estimator,
+            [{name: [value] for name, value in each.items()} for each in cv_results["params"]],
+            scoring=scoring | {"gain": _gain_over_a_constant},
+            cv=search.cv,
+            n_jobs=search.n_jobs,
+            refit=False,
+        ).fit(call["X"], call["y"], **call["params"])
+        gains = fold_scores(again.cv_results_, "gain").mean(axis=0)
+        return gains < min(np.nanmax(gains), np.nanmax(gains) / 10)
+
+
+def _gain_over_a_constant(estimator: Any, X: Any, y: Any) -> float:
+    """In the Brier score."""
+    truth = np.reshape(y, (-1, 1)) == estimator.classes_
+    errors = np.square(truth - estimator.predict_proba(X)).mean(axis=0)
+    return float((truth.var(axis=0) - errors).sum())
 
 
 def accuracies_and_errors(

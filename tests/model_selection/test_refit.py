@@ -98,15 +98,17 @@ def test_rules_can_be_saved(rule):
 
 
 @pytest.mark.usefixtures("routing")
-def test_with_rare_events_a_floor_on_the_auc_keeps_a_constant_out():
+@pytest.mark.parametrize("rule", [CalibrationRefit(0.7, accuracy="auc"), CalibrationRefit(0.9)])
+def test_with_rare_events_a_constant_never_wins(rule):
     rng = np.random.default_rng(0)
     X, sites = rng.normal(size=(6000, 1)), np.arange(6000) % 3
-    y = rng.logistic(size=6000) < 2 * X[:, 0] - 5
+    y = np.where(rng.logistic(size=6000) < 2 * X[:, 0] - 5, "sick", "well")
     search = GridSearchCV(
         Pipeline([("model", DummyClassifier())]),
         {"model": [DummyClassifier(), LogisticRegression()]},
         scoring={"accuracy": "accuracy", "auc": "roc_auc", "ece": make_environment_scorer()},
-        refit=CalibrationRefit(0.7, accuracy="auc"),
+        cv=WithinEnvironmentSplit(2, random_state=0),
+        refit=rule,
     ).fit(X, y, groups=sites)
+    assert search.cv_results_["rank_test_ece"][0] == 1
     assert search.best_index_ == 1
-    assert CalibrationRefit(0.95)(search.cv_results_) == 0
