@@ -1,0 +1,153 @@
+"""From candidates to judged cues: screen them with a linear model, then try the user's own."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from skunderspec._evidence import paired_gain
+from skunderspec.shortcuts._column_cues import Columns
+from skunderspec.shortcuts._cue import Cue
+from skunderspec.shortcuts._hidden import AdditiveModel, HiddenCue
+from skunderspec.shortcuts._sites import SiteTest, compare_sites
+from skunderspec.shortcuts._target import Target, share_left
+from skunderspec.shortcuts._trials import LinearTrial, ModelTrial, takes_weights
+from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence, weigh
+from skunderspec.shortcuts._weights import subsample
+
+_N_COLUMN_CUES = 16
+_MIN_STRENGTH, _INDEPENDENCE_LEVEL = 0.025, 1e-3
+# Correlations between the failures of two cues.
+_SAME, _FOLLOWS, _ALIKE = 0.9, 0.7, 0.5
+
+
+@dataclass(eq=False)
+class Finding:
+    cue: Cue
+    evidence: Evidence
+    sites: SiteTest | None
+    plain: np.ndarray  # whether the model gets each held-out row right
+    refit: np.ndarray  # and the model without the cue
+
+    @property
+    def harm(self) -> tuple[bool, float]:
+        """Shortcuts come first. A cue that never fails may decide everything."""
+        gain = self.evidence.gain if self.evidence.is_removable else self.cue.strength
+        return self.evidence.verdict == "shortcut", gain
+
+
+def column_cues(columns: Columns, required: list[str]) -> list[Cue]:
+    """The strongest cues that follow a column, and those that the user asked for by name."""
+    cues = sorted(columns.candidates(required), key=lambda cue: -cue.strength)
+    chosen = [cue for cue in cues if _follows_label(cue)][:_N_COLUMN_CUES]
+    return chosen + [cue for cue in cues if cue.name in required and cue not in chosen]
+
+
+def hidden_cues(found: Iterable[HiddenCue], columns: Columns) -> list[Cue]:
+    """The distinct ones that follow the label and are not the label itself."""
+    cues: list[Cue] = []
+    for hidden in found:
+        levels = [f"value {value}" for value in range(hidden.logits.shape[1])]
+        cue = Cue(columns.sample, "hidden", "", "", levels, hidden.values, hidden.reader)
+        is_new = all(cue.overlap(other) < _SAME for other in cues)
+        if is_new and cue.n_failing >= MIN_FAILING and _follows_label(cue):
+            cues.append(cue)
+    return [named for cue in cues if (named := _name_after_column(cue, columns))]
+
+
+def _follows_label(cue: Cue) -> bool:
+    return cue.strength >= _MIN_STRENGTH and cue.independence < _INDEPENDENCE_LEVEL
+
+
+def _name_after_column(cue: Cue, columns: Columns) -> Cue | None:
+    """None if it is just a category, a gap or a word, which is a candidate of its own."""
+    closest = columns.closest(cue, 5)
+    twin = columns.cue(closest[0])
+    if twin is not None and cue.overlap(twin) >= _FOLLOWS:
+        if not twin.is_cut and twin.n_failing >= cue.n_failing / 2 and cue.overlap(twin) >= _SAME:
+            return twin
+        return replace(cue, name=twin.name, description=f"a pattern close to: {twin.description}")
+    if columns.vectorizer.column_names is None and "word" not in columns.vectorizer.kinds:
+        return replace(cue, description="a pattern in many features")
+    return replace(cue, description=f"a pattern in: {columns.summarise(closest)}")
+
+
+@dataclass
+class Search:
+    """Judges cues on one sample. ``step`` is told of each piece of work as it begins."""
+
+    model: AdditiveModel
+    linear: LinearTrial
+    target: Target | None
+    step: Callable[[str], Any]
+    method: str = field(default="upweight", init=False)
+
+    def screen(self, cues: list[Cue], max_cues: int, required: list[str]) -> list[Finding]:
+        """The most harmful distinct cues for a linear model, and those that must be listed."""
+        if not cues:
+            return []
+        plain, findings = self.linear(cues[0].sample.balanced), []
+        for cue in cues:
+            self.step("screening cues")
+            refit = self.linear(cue.removed) if cue.n_failing >= MIN_FAILING else plain
+            sites = None if cue.sample.sites is None else compare_sites(cue)
+            evidence = weigh(cue, plain, refit, sites)
+            if self.target is not None and evidence.is_removable:
+                left, error = share_left(cue, self.model, self.target)
+                evidence = replace(evidence, left=left, left_error=error)
+            findings.append(Finding(cue, evidence, sites, plain, refit))
+        distinct = _distinct(findings, required)
+        n_tests = max(sum(finding.evidence.is_leant_on for finding in distinct), 1)
+        for finding in distinct:
+            finding.evidence = replace(finding.evidence, n_tests=n_tests)
+        given = [f for f in distinct if f.cue.kind == "attribute" or f.cue.name in required]
+        return ranked(given + ranked([f for f in distinct if f not in given])[:max_cues])
+
+    def retry(self, findings: list[Finding], trial: ModelTrial) -> list[Finding]:
+        """The same cues with the user's model. The first decides how that model is reweighted."""
+        if not findings:
+            return []
+        sample = trial.sample
+        removable = [finding.cue for finding in findings if finding.evidence.is_removable]
+
+        def subsampled(cue: Cue) -> np.ndarray:
+            return subsample(sample.y, cue.removed, sample.balanced, trial.lots)
+
+        weightings = [sample.balanced, *(cue.removed for cue in removable[:1])]
+        if removable and takes_weights(trial.model):
+            weightings.append(subsampled(removable[0]))
+        self.step("fitting the estimator")
+        plain, *first = trial(weightings)
+        if len(first) == 2:
+            better = paired_gain(1.0 * first[1] - first[0], sample.units, removable[0].removed)
+            if better.mean > better.error / 2:
+                self.method, first = "subsample", first[1:]
+        rest = [subsampled(c) if self.method == "subsample" else c.removed for c in removable[1:]]
+        self.step("fitting the estimator")
+        refits = dict(zip(removable, first[:1] + (trial(rest) if rest else []), strict=True))
+        for finding in findings:
+            old, finding.plain = finding.evidence, plain
+            finding.refit = refits.get(finding.cue, plain)
+            new = weigh(finding.cue, plain, finding.refit, finding.sites)
+            finding.evidence = replace(
+                new, n_tests=old.n_tests, left=old.left, left_error=old.left_error
+            )
+        return ranked(findings)
+
+
+def ranked(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: finding.harm, reverse=True)
+
+
+def _distinct(findings: list[Finding], required: list[str]) -> list[Finding]:
+    """Of cues that are alike or share a name, keep the user's, or else the most harmful."""
+    kept = [finding for finding in findings if finding.cue.kind == "attribute"]
+    others = ranked([finding for finding in findings if finding.cue.kind != "attribute"])
+    for finding in sorted(others, key=lambda finding: finding.cue.name not in required):
+        cue = finding.cue
+        is_taken = any(cue.name and cue.name == other.cue.name for other in kept)
+        is_alike = any(cue.overlap(other.cue) >= _ALIKE for other in kept)
+        if not is_taken and (not is_alike or cue.name in required):
+            kept.append(finding)
+    return kept

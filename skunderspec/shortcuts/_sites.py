@@ -1,0 +1,106 @@
+"""Whether the odds ratio between a cue and the label differs between sites.
+
+Under the null hypothesis, each site has its own shares of the classes and of the cue's values, and
+all have the same odds ratios: a log-linear model with no three-way term. Each site then has an
+excess of rows in which the cue holds, and the statistic is the sum of their standardised squares.
+For two classes and two values that is the test of Breslow and Day.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.stats import gamma
+
+from skunderspec.shortcuts._cue import Cue
+from skunderspec.shortcuts._weights import UNKNOWN
+
+_MAX_CELLS, _N_SWEEPS = 200_000, 300
+
+
+class SiteTest(NamedTuple):
+    p_value: float
+    spread: float  # the standard deviation of the sites' log odds ratios
+    excess: np.ndarray  # (n_sites,), of rows in which the cue holds
+    variance: np.ndarray  # (n_sites,), of the excess
+
+
+def compare_sites(cue: Cue) -> SiteTest:
+    sample = cue.sample
+    assert sample.sites is not None
+    n_sites, known = sample.sites.max() + 1, cue.values != UNKNOWN
+    largest = np.argsort(-np.bincount(sample.sites), kind="stable")[: _MAX_CELLS // cue.agrees.size]
+    rows = np.flatnonzero(known & np.isin(sample.sites, largest))
+    names, sites = np.unique(sample.sites[rows], return_inverse=True)
+    cells = sites, sample.y[rows], cue.values[rows]
+    excess, variance = np.zeros((2, n_sites))
+    if len(names) < 2:
+        return SiteTest(1.0, 0.0, excess, variance)
+
+    # Each site counts for as many rows as its weights are worth.
+    weights = sample.weights[rows]
+    weights = weights * (np.bincount(sites, weights) / np.bincount(sites, weights**2))[sites]
+    observed = np.zeros((len(names), *cue.agrees.shape))
+    np.add.at(observed, cells, weights)
+    expected = _common_odds_ratios(observed)
+    scores = _beyond_margins(cue.agrees.astype(float), expected)
+
+    # Rows of one unit move together, which the spread of the units' totals shows.
+    own = weights * scores[cells]
+    together = np.square(np.bincount(sample.units[rows], own)).sum() / max(own @ own, 1e-12)
+    together = max(together, 1)
+    sums = np.sum((observed - expected) * cue.agrees, axis=(1, 2))
+    second, fourth = (np.sum(expected * scores**power, axis=(1, 2)) for power in (2, 4))
+    tells = second > 1e-2
+    if tells.sum() < 2:
+        return SiteTest(1.0, 0.0, excess, variance)
+    sums, second, fourth = sums[tells], second[tells], fourth[tells]
+    excess[names[tells]], variance[names[tells]] = sums, together * second
+
+    # Small sites make the statistic's tail heavier than that of chi-squared.
+    statistic, free = np.sum(sums**2 / second) / together, 1 - second / second.sum()
+    mean, scatter = free.sum(), 2 * free.sum() + together * np.sum(free**4 * fourth / second**2)
+    p_value = gamma.sf(statistic, mean**2 / scatter, scale=scatter / mean)
+    # A change of t in the score of holding changes the log odds ratio by 2 t.
+    spread = 2 * np.sqrt(together * max(statistic - mean, 0) / (free @ second))
+    return SiteTest(float(p_value), float(spread), excess, variance)
+
+
+def _common_odds_ratios(observed: np.ndarray) -> np.ndarray:
+    """The table with these two-way margins and no three-way term, by proportional fitting."""
+    by_class, by_value, pooled = observed.sum(axis=2), observed.sum(axis=1), observed.sum(axis=0)
+    odds, values = pooled + 0.0, np.ones_like(by_value)
+    for _ in range(_N_SWEEPS):
+        classes = by_class / (values @ odds.T + 1e-300)
+        values = by_value / (classes @ odds + 1e-300)
+        before, odds = odds, pooled / (classes.T @ values + 1e-300)
+        if np.abs(odds - before).max() < 1e-6 * odds.max() and _ > 20:
+            break
+    return classes[:, :, None] * odds * values[:, None]
+
+
+def _beyond_margins(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """In each site, the part of each cell's score that its class and its value do not explain."""
+    shares = counts / np.maximum(counts.sum(axis=2, keepdims=True), 1e-300)
+    within = scores - np.sum(shares * scores, axis=2, keepdims=True)
+    identity = np.eye(counts.shape[2])
+    moments = identity * (counts.sum(axis=1)[:, None] + 1e-8) - counts.swapaxes(1, 2) @ shares
+    effects = np.linalg.solve(moments, np.sum(counts * within, axis=1)[..., None]).swapaxes(1, 2)
+    return within - effects + np.sum(shares * effects, axis=2, keepdims=True)
+
+
+def accuracy_on_excess(cue: Cue, test: SiteTest, right: np.ndarray) -> tuple[float, float]:
+    """A model's accuracy on the extra failures of the sites where the cue is weak, and its error.
+
+    Nobody knows which failing rows are the extra ones. But if they are harder than the others,
+    the accuracy on failing rows falls from site to site with their number, and that slope tells.
+    """
+    sample, fails = cue.sample, cue.fails
+    assert sample.sites is not None
+    y, weights = sample.y[fails], sample.weights[fails]
+    accuracies = np.bincount(y, weights * right[fails]) / (np.bincount(y, weights) + 1e-300)
+    rates = -test.excess / np.maximum(test.variance, 1e-12)
+    # Without what chance alone would add.
+    extra = max(rates @ -test.excess - np.count_nonzero(test.variance) + 1, 1)
+    terms = rates[sample.sites[fails]] * weights * (right[fails] - accuracies[y]) / extra
+    error = np.linalg.norm(np.bincount(sample.units[fails], terms))
+    return float(accuracies[np.unique(y)].mean() + terms.sum()), float(error)

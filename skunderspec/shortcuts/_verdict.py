@@ -1,0 +1,140 @@
+"""What was measured about a cue, and the rule that turns it into a verdict."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from skunderspec._evidence import Gain, paired_gain
+from skunderspec._saving import stored
+from skunderspec.shortcuts._cue import Cue
+from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
+from skunderspec.shortcuts._weights import balance_classes
+
+MIN_FAILING = 5
+_MIN_LEAN, _MIN_GAIN = 0.05, 0.02
+_LEVEL, _MIN_SPREAD, _MIN_LEARNT = 0.01, 0.6, 0.15
+_MAX_LEFT = 0.5
+
+
+class Limit(NamedTuple):
+    """One condition. A NaN value was not measured."""
+
+    value: float
+    limit: float
+    is_upper: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return bool(self.value <= self.limit if self.is_upper else self.value >= self.limit)
+
+
+@stored("cue evidence")
+@dataclass(frozen=True)
+class Evidence:
+    """Accuracies are held out, and averaged over the classes."""
+
+    n_classes: int
+    n_failing: int  # units
+    holds: float = np.nan
+    fails: float = np.nan
+    lean_error: float = np.nan  # of holds - fails
+    removed_holds: float = np.nan
+    removed_fails: float = np.nan
+    gain: float = np.nan
+    gain_error: float = np.nan
+    p_value: float = np.nan
+    n_tests: int = 1  # how many cues had the chance of a small p-value
+    spread: float = np.nan
+    on_excess: float = np.nan  # the refit's accuracy on the failures that the sites add
+    on_excess_error: float = np.nan
+    left: float = np.nan  # the share of its tie to the label that is left in the target's rows
+    left_error: float = np.nan
+
+    @property
+    def is_removable(self) -> bool:
+        return self.n_failing >= MIN_FAILING
+
+    @property
+    def reliance(self) -> dict[str, Limit]:
+        """Does the model lean on the cue?"""
+        margin = max(_MIN_LEAN, 2 * self.lean_error)
+        return {
+            "n_marked": Limit(self.n_failing, MIN_FAILING),
+            "plain_accuracy": Limit(self.fails, self.holds - margin, is_upper=True),
+            "gain": Limit(self.gain, _MIN_GAIN),
+        }
+
+    @property
+    def sites(self) -> dict[str, Limit]:
+        """Do the sites show that it is unstable?"""
+        guess = (1 - self.removed_holds) / (self.n_classes - 1)
+        return {
+            "p_value": Limit(self.p_value, _LEVEL / self.n_tests, is_upper=True),
+            "spread": Limit(self.spread, _MIN_SPREAD),
+            "on_excess": Limit(self.on_excess, guess + _MIN_LEARNT),
+        }
+
+    @property
+    def target(self) -> dict[str, Limit]:
+        """Do the target's rows show it?"""
+        return {"left": Limit(self.left, min(_MAX_LEFT, 1 - 3 * self.left_error), is_upper=True)}
+
+    @property
+    def is_leant_on(self) -> bool:
+        return _all_pass(self.reliance)
+
+    @property
+    def shown_by(self) -> str | None:
+        """What makes the cue a shortcut: "sites" or "target"."""
+        if self.is_leant_on:
+            return (
+                "sites" if _all_pass(self.sites) else "target" if _all_pass(self.target) else None
+            )
+        return None
+
+    @property
+    def verdict(self) -> str:
+        if self.shown_by:
+            return "shortcut"
+        return "suspect" if self.is_leant_on or self.n_failing < MIN_FAILING else "harmless"
+
+
+def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None) -> Evidence:
+    """From the rows that the plain model and the one without the cue get right."""
+    sample = cue.sample
+    holds, fails = (_accuracy(cue, plain, rows) for rows in (cue.holds, cue.fails))
+    evidence = Evidence(sample.n_classes, cue.n_failing, holds.mean, fails.mean)
+    if not evidence.is_removable:
+        return evidence
+    gain = paired_gain(refit.astype(float) - plain, sample.units, cue.removed * cue.is_known)
+    evidence = replace(
+        evidence,
+        lean_error=float(np.hypot(holds.error, fails.error)),
+        removed_holds=_accuracy(cue, refit, cue.holds).mean,
+        removed_fails=_accuracy(cue, refit, cue.fails).mean,
+        gain=gain.mean,
+        gain_error=gain.error,
+    )
+    if test is None:
+        return evidence
+    accuracy, error = accuracy_on_excess(cue, test, refit)
+    return replace(
+        evidence,
+        p_value=test.p_value,
+        spread=test.spread,
+        on_excess=accuracy,
+        on_excess_error=error,
+    )
+
+
+def _accuracy(cue: Cue, right: np.ndarray, rows: np.ndarray) -> Gain:
+    if not rows.any():
+        return Gain(np.nan, np.nan, 0)
+    sample = cue.sample
+    weights = balance_classes(sample.y[rows], sample.weights[rows])
+    return paired_gain(right[rows].astype(float), sample.units[rows], weights)
+
+
+def _all_pass(limits: dict[str, Limit]) -> bool:
+    return all(limit.passed for limit in limits.values())
