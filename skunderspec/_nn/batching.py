@@ -13,6 +13,7 @@ from torch import Tensor
 
 from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows, row_size
 from skunderspec._nn.module_inputs import Input, ModuleInputs, map_input
+from skunderspec._nn.runtime import CPU, move
 from skunderspec._nn.scaling import Scaling
 
 Batch = dict[str, Any]  # "x", and one tensor for each of the rows' columns
@@ -59,7 +60,7 @@ class Rows:
     index: np.ndarray  # the rows of X in use; each column is as long as X
     columns: Mapping[str, np.ndarray] = field(default_factory=dict)
     scaling: Scaling | None = None
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    device: torch.device = CPU
     dtype: torch.dtype = torch.float32
     single_pass: bool = False  # rows that are read only once are not worth keeping
 
@@ -74,7 +75,7 @@ class Rows:
 
     def take(self, positions: Tensor) -> Batch:
         """The batch at these positions among the rows in use."""
-        positions = positions.to(self._home, non_blocking=True)
+        positions = move(positions, self._home)
         batch: Batch = {
             name: kept.index_select(0, positions) for name, kept in self._stored.items()
         }
@@ -133,7 +134,7 @@ class Rows:
         while True:
             # Drawn on the CPU, so that every device sees the same batches.
             order = positions[torch.randperm(len(positions), generator=generator)]
-            order = order.to(self._home, non_blocking=True)
+            order = move(order, self._home)
             for start in range(0, len(order) - size + 1, size):
                 yield order[start : start + size]
 
@@ -147,7 +148,7 @@ class Rows:
 
     @cached_property
     def _home(self) -> torch.device:
-        return self.device if self._is_resident else torch.device("cpu")
+        return self.device if self._is_resident else CPU
 
     @cached_property
     def _stored(self) -> dict[str, Tensor]:
@@ -164,7 +165,7 @@ class Rows:
         return stored
 
     def _place(self, values: Tensor) -> Tensor:
-        return values.to(self.device, non_blocking=True)
+        return move(values, self.device)
 
     def _read(self, rows: np.ndarray) -> Input:
         if isinstance(self.X, ModuleInputs):

@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy import sparse
 
+from skunderspec._evidence import sample_rows
 from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows
 from skunderspec._saving import stored
 
@@ -68,7 +69,7 @@ def fit_bounds(
     """
     (lower, upper), codes, has_changed = _widened(*extremes), [], False
     suspects = _suspects(X, rows, spreads)
-    rows = _sample(rows, _ROWS_TO_EXAMINE)
+    rows = rows[sample_rows(len(rows), _ROWS_TO_EXAMINE)]
     targets = _standardised(y[rows])
     for part in chunk_slices(len(suspects), len(rows)):
         block = read_rows(X, np.ix_(rows, suspects[part]))
@@ -118,7 +119,8 @@ def _clip(
     """
     near, n_near = values[is_near], counts[is_near].sum()
     low, high = near[0] - margin, near[-1] + margin
-    measured = values[is_near | (counts < max(5, counts.sum() / 200))]
+    has_codes = totals.size > 0  # without labels, nothing says where one belongs
+    measured = values[is_near | (counts < max(5, counts.sum() / 200)) | (not has_codes)]
     lower, upper = _widened(low, high)
     lower, upper = low if measured[0] < low else lower, high if measured[-1] > high else upper
     clipped, is_code = values.clip(lower, upper), (values < measured[0]) | (values > measured[-1])
@@ -146,7 +148,7 @@ def _suspects(X: Matrix, rows: np.ndarray, spreads: np.ndarray) -> np.ndarray:
         logs = np.bincount(cells.col, np.log(np.abs(cells.data)), X.shape[1])
         typical = np.exp(logs / np.maximum(counts, 1)) * (counts < len(rows) / 2)
     else:
-        rows = _sample(rows, _ROWS_TO_SCREEN)
+        rows = rows[sample_rows(len(rows), _ROWS_TO_SCREEN)]
         blocks = (read_rows(X, (rows, part)) for part in chunk_slices(X.shape[1], 4 * len(rows)))
         typical = np.concatenate([_centre_and_deviation(block)[1] for block in blocks])
     return np.flatnonzero(spreads > _SUSPECT_SPREAD * typical)
@@ -169,7 +171,3 @@ def _standardised(y: np.ndarray) -> np.ndarray:
     targets = y[:, None] if y.dtype.kind == "f" else y[:, None] == np.unique(y)[1:]
     centred = targets - targets.mean(axis=0)
     return centred / np.maximum(centred.std(axis=0), np.finfo(float).tiny)
-
-
-def _sample(rows: np.ndarray, size: int) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).choice(rows, min(size, len(rows)), replace=False))

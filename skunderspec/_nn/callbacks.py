@@ -1,21 +1,75 @@
-"""The skorch callbacks that are part of every stage of training."""
+"""The user's skorch callbacks, and those that are part of every stage of training."""
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from fnmatch import fnmatch
+from types import SimpleNamespace
 from typing import Any
 
-from skorch.callbacks import Callback, LRScheduler
-from torch import Tensor
+from skorch.callbacks import Callback, Checkpoint, LRScheduler, ParamMapper, TrainEndCheckpoint
+from skorch.history import History
+from skorch.utils import freeze_parameter, params_for, unfreeze_parameter
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from skunderspec._nn.net import StageNet, StopTraining
-from skunderspec._nn.settings import unnamed
 from skunderspec.exceptions import TrainingDivergedError
 
 
-def schedulers(callbacks: Sequence[Any] | None) -> list[Any]:
-    return [c for c in unnamed(callbacks) if isinstance(c, LRScheduler) or c is LRScheduler]
+def build_callbacks(given: Sequence[Any], params: Mapping[str, Any]) -> list[Any]:
+    """Instances with their ``params``, such as ``{"stop__patience": 3}``, named as in skorch."""
+    kinds = [item if isinstance(item, type) else type(item) for item in given]
+    unused, built = {name.partition("__")[0] for name in params}, []
+    for position, (item, kind) in enumerate(zip(given, kinds, strict=True)):
+        number = f"_{kinds[: position + 1].count(kind)}" if kinds.count(kind) > 1 else ""
+        name, callback = item if isinstance(item, tuple) else (kind.__name__ + number, item)
+        callback, own = params.get(name, callback), params_for(name, params)
+        unused.discard(name)
+        if isinstance(callback, type):
+            built.append(callback(**own))
+        elif callback is not None:
+            # Any other stays the user's own object, from which they may read what it recorded.
+            is_changed = own or isinstance(callback, ParamMapper | LRScheduler)
+            built.append(copy.copy(callback) if is_changed else callback)
+            built[-1].set_params(**own)
+    if unused:
+        raise ValueError(
+            f"callbacks__{min(unused)} is set, but no callback has that name. Pass it in callbacks "
+            f"as the pair ({min(unused)!r}, callback)."
+        )
+    return built
+
+
+def freeze_from_the_start(
+    module: nn.Module, callbacks: Sequence[Any], param_groups: Sequence[tuple[str, dict]]
+) -> None:
+    """Freeze what skorch would hold still in the first epoch, since weights also move before it."""
+    net = SimpleNamespace(history=History([{"batches": []}]))
+    for mapper in (c.initialize() for c in callbacks if isinstance(c, ParamMapper)):
+        with suppress(AttributeError, LookupError):  # a schedule that looks at the training so far
+            if (change := mapper.schedule(net)) in (freeze_parameter, unfreeze_parameter):
+                for _, weight in mapper.filter_parameters(
+                    mapper.patterns, module.named_parameters()
+                ):
+                    change(weight)
+    for name, weight in module.named_parameters():
+        groups = (group for pattern, group in param_groups if fnmatch(name, pattern))
+        if next(groups, {}).get("lr") == 0:
+            freeze_parameter(weight)
+
+
+def sets_the_rate(callback: Any) -> bool:
+    return isinstance(callback, LRScheduler)
+
+
+def saves_weights(callback: Any) -> bool:
+    return isinstance(callback, Checkpoint | TrainEndCheckpoint) and callback.f_params is not None
+
+
+def saves_at_the_end(callback: Any) -> bool:
+    return isinstance(callback, TrainEndCheckpoint)
 
 
 class Progress(Callback):
@@ -34,7 +88,9 @@ class RefuseDivergence(Callback):
 
     def on_epoch_end(self, net: StageNet, **_: Any) -> None:
         broken = [name for name, value in net.mean_terms.items() if not math.isfinite(value)]
-        if not broken and not all(p.isfinite().all() for p in net.module_.parameters()):
+        if not broken and not math.isfinite(
+            sum(p.detach().sum() for p in net.module_.parameters())
+        ):
             broken = ["the weights"]
         if broken:
             raise TrainingDivergedError(

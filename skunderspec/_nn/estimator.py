@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator, clone
 from skunderspec._nn.inputs import Matrix, check_inputs
 from skunderspec._nn.module_inputs import ModuleInputs, regather
 from skunderspec._nn.probing import takes_ids
-from skunderspec._nn.runtime import borrowed_global_generator, make_generator
+from skunderspec._nn.runtime import CPU, OwnDefaultDevice, borrowed_global_generator, make_generator
 from skunderspec._nn.settings import Settings
 from skunderspec._nn.training import History, Trainer
 from skunderspec._rows import is_dataset, is_mapping
@@ -19,7 +19,7 @@ from skunderspec._saving import Saved
 _NESTED = ("module__", "optimizer__", "callbacks__")
 
 
-class ModuleEstimator(Saved, BaseEstimator):
+class ModuleEstimator(Saved, OwnDefaultDevice, BaseEstimator):
     """``module__*``, ``optimizer__*`` and ``callbacks__*`` are parameters, as in skorch."""
 
     _nested_params: dict[str, Any] = {}  # noqa: RUF012 - replaced, never changed
@@ -57,6 +57,8 @@ class ModuleEstimator(Saved, BaseEstimator):
 
     def _record(self, trainer: Trainer) -> None:
         """End a fit. One that continued adds to the history and to the count of steps."""
+        if hasattr(self, "module_"):
+            trainer.finish(self.module_)
         self.history_ = getattr(self, "history_", []) + trainer.history
         self.n_iter_ = getattr(self, "n_iter_", 0) + trainer.n_steps
 
@@ -79,7 +81,7 @@ class ModuleEstimator(Saved, BaseEstimator):
         if sparse.issparse(X) or X.dtype.kind not in "iub":
             return False
         build = Settings.of(self).module
-        with borrowed_global_generator(torch.Generator(), torch.device("cpu")):
+        with borrowed_global_generator(torch.Generator(), CPU):
             ids = torch.from_numpy(X[:2].astype(np.int64))
             return build is not None and takes_ids(build().cpu().eval(), ids)
 

@@ -1,5 +1,6 @@
 """The built-in network: a torch module while it trains, NumPy arrays once it is fitted."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -13,6 +14,7 @@ from skunderspec._nn.scaling import Scaling
 from skunderspec._tensors import from_tensor
 
 NEGATIVE_SLOPE = 0.01
+_MAX_LAYER_WEIGHTS = 2**29  # 8 GB, with their gradients and Adam's state
 
 
 def leaky_relu(values: Tensor) -> Tensor:
@@ -23,6 +25,11 @@ def initial_weights(
     shape: Sequence[int], fan_in: int, generator: torch.Generator, dtype: torch.dtype
 ) -> Tensor:
     """Torch's default for a linear layer, drawn without touching the global generator."""
+    if math.prod(shape) > _MAX_LAYER_WEIGHTS:
+        raise ValueError(
+            f"A layer of shape {tuple(shape)} has {math.prod(shape):,} weights, and the limit is "
+            f"{_MAX_LAYER_WEIGHTS:,}. Lower hidden_layer_sizes, or the number of features."
+        )
     return (2 * torch.rand(*shape, generator=generator, dtype=dtype) - 1) / fan_in**0.5
 
 

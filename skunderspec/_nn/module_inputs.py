@@ -60,7 +60,7 @@ class ModuleInputs:
         batch = self.read(np.arange(self.shape[0]), torch.float64)
         if isinstance(batch, dict):
             raise ValueError("X was an array, but these rows are a mapping. Pass them like X.")
-        return batch.numpy()
+        return batch.numpy(force=True)
 
     def _typed(self, values: Tensor, float_type: torch.dtype) -> Tensor:
         if not values.is_floating_point():
@@ -115,7 +115,7 @@ def _collate(dataset: Any, rows: np.ndarray) -> Input:
     # A Dataset made for a DataLoader gives (input, label), but the labels come from y.
     items = [item[0] if isinstance(item, tuple | list) else item for item in items]
     try:
-        items = [map_input(lambda values: torch.as_tensor(values), item) for item in items]
+        items = [map_input(torch.as_tensor, item) for item in items]
         return default_collate(items)
     except (RuntimeError, TypeError, ValueError, KeyError) as error:
         raise ValueError(

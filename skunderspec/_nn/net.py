@@ -7,7 +7,7 @@ back from the device only at the end of a round.
 import math
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -18,11 +18,11 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import ClassifierTags, RegressorTags, Tags
 from skorch import NeuralNet
 from skorch.callbacks import EarlyStopping, PrintLog
-from torch import Tensor
+from torch import Tensor, nn
 
 from skunderspec._nn.batching import Batch
 from skunderspec._nn.mlp import to_numpy
-from skunderspec._nn.user_modules import set_training
+from skunderspec._nn.user_modules import rescale_layer, set_training
 
 # Gives the loss terms by name, already weighted: their sum is minimised. One more entry,
 # "outputs", may hold the logits or predictions, (n_rows, n_outputs), for scoring callbacks.
@@ -53,6 +53,7 @@ class StageNet(NeuralNet):
     is_full_batch = False  # L-BFGS takes a round's steps in one call, and may need fewer
     n_classes = 0
     added_decay = 0.0  # for an optimiser that may have no such argument
+    output_units: tuple[nn.Linear, float, float] | None = None
 
     def run(
         self,
@@ -104,6 +105,31 @@ class StageNet(NeuralNet):
                 f"optimizer cannot be built: {error}. Pass its class, and give its arguments "
                 "with set_params(optimizer__name=value)."
             ) from error
+
+    def get_all_learnable_params(self) -> Iterator[tuple[str, Tensor]]:
+        """Patterns must see the user's own names, also where several copies train as one."""
+        for module in getattr(self.module_, "user_modules", [self.module_]):
+            yield from module.named_parameters()
+
+    def save_params(self, **files: Any) -> None:
+        with self._in_users_units():
+            super().save_params(**files)
+
+    def load_params(self, **files: Any) -> None:
+        with self._in_users_units():
+            super().load_params(**files)
+
+    @contextmanager
+    def _in_users_units(self) -> Iterator[None]:
+        if self.output_units is None:
+            yield
+            return
+        layer, factor, shift = self.output_units
+        rescale_layer(layer, factor, shift)
+        try:
+            yield
+        finally:
+            rescale_layer(layer, 1 / factor, -shift / factor)
 
     def get_default_callbacks(self) -> list[Any]:
         usual = super().get_default_callbacks() if self.is_watched else []

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from skunderspec._evidence import sample_rows
 from skunderspec._nn.inputs import Matrix, read_rows
 from skunderspec._nn.module_inputs import ModuleInputs
 from skunderspec._nn.scaling import Scaling, fit_scaling
@@ -51,5 +52,5 @@ def pipeline_hint(name: str) -> str:
 
 def _sampled(rows: Matrix) -> np.ndarray:
     """Up to 200 rows, flat."""
-    block = read_rows(rows, np.random.default_rng(0).permutation(rows.shape[0])[:200])
+    block = read_rows(rows, sample_rows(rows.shape[0], 200))
     return block.reshape(len(block), -1)

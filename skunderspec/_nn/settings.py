@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from skunderspec._nn.callbacks import build_callbacks, freeze_from_the_start
 from skunderspec._nn.runtime import DEVICE
 from skunderspec._nn.user_modules import MODULE, copy_module
 from skunderspec._parameters import AUTO, BOOLEAN, NONE, RANDOM_STATE, Rule, integer, number
@@ -29,7 +30,7 @@ _CALLBACKS = Rule(
     "a list of skorch callbacks, or of (name, callback) pairs",
     lambda value: (
         isinstance(value, list | tuple)
-        and all(hasattr(callback, "on_epoch_end") for callback in unnamed(value))
+        and all(hasattr(c[-1] if isinstance(c, tuple) and c else c, "on_epoch_end") for c in value)
     ),
 )
 
@@ -64,7 +65,7 @@ class Settings:
     module: Callable[[], nn.Module] | None = None  # gives a new copy at each call
     mixed_precision: bool = False
     optimizer: Callable[..., torch.optim.Optimizer] | None = None
-    callbacks: Sequence[Any] | None = None
+    callbacks: Sequence[Any] = ()  # instances, with their nested parameters set
     alpha: Any = 0.0
     solver: str = "adam"
     batch_size: Any = "auto"
@@ -76,22 +77,25 @@ class Settings:
     n_iter_no_change: int = 10
     tol: float = 1e-4
     verbose: bool = False
-    nested: Mapping[str, Any] = field(default_factory=dict)  # such as "optimizer__momentum"
+    optimizer_params: Mapping[str, Any] = field(default_factory=dict)  # such as "momentum"
 
     @classmethod
     def of(cls, estimator: Any) -> Self:
         state, nested = vars(estimator), getattr(estimator, "_nested_params", {})
         given = {entry.name: state[entry.name] for entry in fields(cls) if entry.name in state}
-        arguments = with_prefix(nested, "module__")
+        arguments, options = _with_prefix(nested, "module__"), _with_prefix(nested, "optimizer__")
+        given["callbacks"] = callbacks = build_callbacks(
+            given.get("callbacks") or (), _with_prefix(nested, "callbacks__")
+        )
         if given.get("module") is not None:
-            given["module"] = partial(copy_module, given["module"], **arguments)
+            given["module"] = partial(_own_module, given["module"], arguments, callbacks, options)
         elif arguments:
             raise ValueError(f"module__{min(arguments)} is set, but module is None. Pass a module.")
-        return cls(**given, nested=nested)
+        return cls(**given, optimizer_params=options)
 
     @property
     def has_own_optimizer(self) -> bool:
-        return self.optimizer is not None or bool(with_prefix(self.nested, "optimizer__"))
+        return self.optimizer is not None or bool(self.optimizer_params)
 
     @property
     def needs_validation(self) -> bool:
@@ -99,15 +103,19 @@ class Settings:
         return self.early_stopping or any(
             str(getattr(callback, "monitor", "")).startswith("valid")
             or getattr(callback, "on_train", None) is False
-            for callback in unnamed(self.callbacks)
+            for callback in self.callbacks
         )
 
 
-def unnamed(callbacks: Sequence[Any] | None) -> list[Any]:
-    return [item[-1] if isinstance(item, tuple) and item else item for item in callbacks or ()]
+def _own_module(module: Any, arguments: dict, callbacks: list, optimizer_params: dict) -> nn.Module:
+    own = copy_module(module, **arguments)
+    freeze_from_the_start(own, callbacks, optimizer_params.get("param_groups", ()))
+    if not any(parameter.requires_grad for parameter in own.parameters()):
+        raise ValueError("module has no trainable parameters. Unfreeze a layer or add a head.")
+    return own
 
 
-def with_prefix(params: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def _with_prefix(params: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {k.removeprefix(prefix): value for k, value in params.items() if k.startswith(prefix)}
 
 

@@ -1,8 +1,8 @@
 """Copying and calling a torch module that the user supplies."""
 
 import copy
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -14,7 +14,7 @@ from skunderspec._nn.batching import Rows
 from skunderspec._nn.inputs import Matrix
 from skunderspec._nn.mlp import to_numpy
 from skunderspec._nn.module_inputs import Input, map_input, tensors_of
-from skunderspec._nn.runtime import prediction_device
+from skunderspec._nn.runtime import prediction_device, users_default_device
 from skunderspec._parameters import NONE, Rule
 
 MODULE = NONE | Rule("a torch.nn.Module, or a class or function that returns one", callable)
@@ -28,8 +28,6 @@ def copy_module(module: nn.Module | Callable[..., nn.Module], **arguments: Any) 
     built = _build(module, arguments)
     if isinstance(built, torch.jit.ScriptModule):
         raise ValueError("module is a TorchScript module. Pass the one that it was compiled from.")
-    if not any(parameter.requires_grad for parameter in built.parameters()):
-        raise ValueError("module has no trainable parameters. Unfreeze a layer or add a head.")
     try:
         own = deep_copy(built)  # a function, too, may hand out layers that the user still holds
     except (TypeError, RuntimeError, copy.Error) as error:
@@ -89,6 +87,13 @@ def first_weight(module: nn.Module) -> Tensor:
     return next(floats, torch.empty(0, dtype=torch.float32, device="cpu"))
 
 
+@torch.no_grad()
+def rescale_layer(layer: nn.Linear, factor: Tensor | float, shift: Tensor | float) -> None:
+    """Make the outputs ``factor * outputs + shift``."""
+    layer.weight.mul_(factor)
+    layer.bias.mul_(factor).add_(shift)
+
+
 def set_training(module: nn.Module, training: bool) -> None:
     """Frozen parts stay in evaluation, or dropout and batch statistics would change them."""
     module.train(training)
@@ -104,12 +109,16 @@ def _frozen_parts(module: nn.Module) -> list[nn.Module]:
     return [part for child in module.children() for part in _frozen_parts(child)]
 
 
-def run_module(module: Callable[..., Any], x: Input, *, mixed_precision: bool = False) -> Tensor:
+def run_module(module: nn.Module, x: Input, *, mixed_precision: bool = False) -> Tensor:
     """The module's scores, in at least single precision, however it wraps them."""
     x = map_input(Tensor.clone, x)  # a first layer may work in place
-    device = tensors_of(x)[0].device.type
+    device = tensors_of(x)[0].device
     try:
-        with torch.autocast(device, torch.bfloat16) if mixed_precision else nullcontext():
+        with (
+            torch.autocast(device.type, torch.bfloat16) if mixed_precision else nullcontext(),
+            users_default_device(device),
+            _recurrent_layers_differentiable(module),
+        ):
             outputs = module(**x) if isinstance(x, dict) else module(x)
     except torch.OutOfMemoryError:
         raise
@@ -122,6 +131,20 @@ def run_module(module: Callable[..., Any], x: Input, *, mixed_precision: bool = 
         ) from error
     scores = scores_in(outputs)
     return scores.float() if scores.dtype in _HALF_TYPES else scores
+
+
+@contextmanager
+def _recurrent_layers_differentiable(module: nn.Module) -> Iterator[None]:
+    """cuDNN has no backward pass in evaluation mode. Training without dropout computes the same."""
+    layers = module.modules() if torch.is_grad_enabled() else ()
+    dropouts = {r: r.dropout for r in layers if isinstance(r, nn.RNNBase) and not r.training}
+    for layer in dropouts:
+        layer.training, layer.dropout = True, 0.0
+    try:
+        yield
+    finally:
+        for layer, dropout in dropouts.items():
+            layer.training, layer.dropout = False, dropout
 
 
 def scores_in(outputs: Any) -> Tensor:

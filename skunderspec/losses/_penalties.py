@@ -1,8 +1,9 @@
 """Penalties on how a model differs between environments, as pure functions of tensors.
 
-Every function is linear in the rows and in the environments (the Laplacian one sorts), and on rows
-in order none makes the host wait for the device. Rows run along the *last* axis, as in
-(n_classes, n_rows), which is several times faster than broadcasting over a few classes.
+Every function is linear in the rows and in the environments, but the Laplacian one sorts and CORAL
+pairs the rows where that is smaller. On rows in order none makes the host wait for the device. Rows
+run along the *last* axis, as in (n_classes, n_rows), which is several times faster than
+broadcasting over a few classes.
 """
 
 import math
@@ -24,6 +25,7 @@ _VARIANCE_FLOOR = 0.01
 _CURVE_WEIGHT = 0.5
 # Of the target's variance. It keeps the standardised errors finite when the fit is perfect.
 MIN_ERROR_VARIANCE = 1e-6
+_CERTAIN = 1e4  # stands for an infinite logit
 
 
 class Partition(NamedTuple):
@@ -187,6 +189,7 @@ def laplacian_calibration(
 
 def irm_penalty(logits: Tensor, y: Tensor, rows: Partition, *, unbiased: bool = False) -> Tensor:
     """IRMv1: the mean over environments of ``(d/ds risk_e(s * logits))^2`` at ``s = 1``."""
+    logits = logits.nan_to_num(torch.nan, _CERTAIN, -_CERTAIN)  # or a masked class gives 0 * inf
     slopes = (class_residuals(logits, y).errors * logits).sum(dim=0, keepdim=True)
     return linear_calibration(slopes, rows, unbiased=unbiased)
 
@@ -203,11 +206,17 @@ def coral_penalty(features: Tensor, rows: Partition) -> Tensor:
     """
     means = rows.means(features)
     centred = (features - means.index_select(1, rows.codes)) * rows.within.sqrt()
+    (n_features, n_rows), spread = features.shape, _variance(means, rows.shares).mean()
+    if n_rows**2 < n_features**2 * len(rows.shares):
+        # The product of two covariances is the sum of their rows' squared products.
+        shares = rows.shares.index_select(0, rows.codes)
+        pairs = shares * (rows.codes[:, None] == rows.codes) - shares.outer(shares)
+        return 2 * (spread + ((centred.T @ centred / n_features).square() * pairs).sum())
     if (counts := rows.counts) is None:
         centred = centred.index_select(1, rows.codes.argsort(stable=True))
         counts = rows.codes.bincount(minlength=len(rows.shares)).tolist()
     covariances = torch.stack([part @ part.T for part in centred.split(list(counts), 1)], dim=-1)
-    return 2 * (_variance(means, rows.shares).mean() + _variance(covariances, rows.shares).mean())
+    return 2 * (spread + _variance(covariances, rows.shares).mean())
 
 
 def _variance(values: Tensor, shares: Tensor) -> Tensor:

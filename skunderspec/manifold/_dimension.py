@@ -6,11 +6,13 @@ import numpy as np
 from joblib import parallel_config
 from scipy import sparse
 from sklearn.neighbors import NearestNeighbors
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import check_array
 
 from skunderspec._columns import check_number_columns
+from skunderspec._evidence import sample_rows
 from skunderspec._nn.inputs import Matrix, read_rows
 from skunderspec._parameters import NONE, RANDOM_STATE, check_parameter, integer
+from skunderspec._tensors import from_tensor
 
 N_NEIGHBORS = 20
 MAX_SAMPLES = 5_000
@@ -66,18 +68,11 @@ def intrinsic_dimension(
     check_parameter("max_samples", max_samples, NONE | integer(3))
     check_parameter("random_state", random_state, RANDOM_STATE)
     # Only the sample is searched for NaN, so that a large file is never read whole.
-    X = check_number_columns(X)
+    X = check_number_columns(from_tensor(X))
     X = check_array(X, accept_sparse="csr", ensure_min_samples=3, ensure_all_finite=False)
-    rows = sample_rows(np.arange(X.shape[0]), max_samples, check_random_state(random_state))
+    rows = sample_rows(X.shape[0], max_samples or X.shape[0], random_state)
     sample = check_array(X[rows], accept_sparse="csr", input_name="X")
     return estimate_dimension(sample, n_neighbors)
-
-
-def sample_rows(rows: np.ndarray, limit: int | None, rng: np.random.RandomState) -> np.ndarray:
-    """At most ``limit`` of the rows, in their order."""
-    if limit is None or len(rows) <= limit:
-        return rows
-    return np.sort(np.random.default_rng(rng.randint(2**31 - 1)).choice(rows, limit, replace=False))
 
 
 def estimate_dimension(

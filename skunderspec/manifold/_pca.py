@@ -11,6 +11,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows
+from skunderspec._nn.scaling import Scaling
 
 MAX_EXACT_FEATURES = 2_048  # beyond this, no features × features matrix is formed
 _POWER_ITERATIONS = 7
@@ -19,12 +20,19 @@ _OVERSAMPLING = 20
 
 @dataclass(frozen=True)
 class Covariance:
-    """The weighted covariance of ``X[rows] * gain``, computed in chunks when asked for."""
+    """The weighted covariance of the scaled ``X[rows]``, computed in chunks when asked for."""
 
     X: Matrix
     rows: np.ndarray
     shares: np.ndarray  # (len(rows),), with sum 1
-    gain: np.ndarray  # (n_features,)
+    scaling: Scaling | None
+
+    @cached_property
+    def gain(self) -> np.ndarray:
+        return self.scaling.gain if self.scaling else np.ones(self.X.shape[1])
+
+    def read(self, rows: np.ndarray) -> Matrix:
+        return self.scaling.bound(self.X[rows]) if self.scaling else self.X[rows]
 
     @cached_property
     def mean(self) -> np.ndarray:
@@ -50,7 +58,7 @@ class Covariance:
         stays_sparse = sparse.issparse(self.X) and self.X.shape[1] > MAX_EXACT_FEATURES
         cells_per_row = self.X.nnz // self.X.shape[0] if stays_sparse else self.X.shape[1]
         for part in chunk_slices(len(self.rows), max(cells_per_row, _OVERSAMPLING)):
-            yield self.X[self.rows[part]], self.shares[part]
+            yield self.read(self.rows[part]), self.shares[part]
 
 
 def principal_axes(

@@ -12,18 +12,18 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
+from skunderspec._evidence import sample_rows
 from skunderspec._nn.batching import Rows
 from skunderspec._nn.inputs import Matrix, check_inputs, chunk_slices, read_rows
 from skunderspec._nn.mlp import mlp_outputs
-from skunderspec._nn.runtime import make_generator, training_device
+from skunderspec._nn.runtime import CPU, OwnDefaultDevice, make_generator, training_device
 from skunderspec._nn.scaling import Scaling, fit_scaling
 from skunderspec._nn.settings import NETWORK_RULES, Settings, resolve
 from skunderspec._nn.training import Trainer
-from skunderspec._nn.wild_cells import without_wild_rows
 from skunderspec._parameters import AUTO, NONE, Rule, fit_method, integer, one_of
 from skunderspec._saving import Saved
 from skunderspec._validation import check_sample_weight
-from skunderspec.manifold._dimension import MAX_SAMPLES, estimate_dimension, sample_rows
+from skunderspec.manifold._dimension import MAX_SAMPLES, estimate_dimension
 from skunderspec.manifold._pca import Covariance, principal_axes
 from skunderspec.manifold._tangent import tangent_projection
 from skunderspec.manifold._vae import VAE
@@ -31,11 +31,18 @@ from skunderspec.manifold._vae import VAE
 _AUTO_BATCH_SIZE = 128
 
 
-class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Learn the low-dimensional surface that the rows lie on, and project vectors onto it.
+class ManifoldProjector(
+    Saved, OwnDefaultDevice, ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator
+):
+    r"""Learn the low-dimensional surface that the rows lie on, and project vectors onto it.
 
-    The surface is flat (PCA), or curved and learned by a variational autoencoder (VAE). Read more
-    in the :doc:`guide </manifold>`.
+    With an encoder :math:`e` and a decoder :math:`d`, a vector :math:`v` at the point :math:`x`
+    becomes
+
+    .. math:: \mathrm{proj}(x, v) = J J^{+} v, \qquad J = \frac{\partial d}{\partial z}(e(x))
+
+    The surface is flat (PCA), where the columns of :math:`J` are the principal axes, or curved and
+    learned by a variational autoencoder (VAE). Read more in the :doc:`guide </manifold>`.
 
     Parameters
     ----------
@@ -43,7 +50,8 @@ class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         The dimension of the surface. "auto" rounds
         :func:`~skunderspec.manifold.intrinsic_dimension`.
     method : {"pca", "vae"}, default="pca"
-        PCA takes X in its own units, as scikit-learn's does. The VAE scales the columns itself.
+        PCA takes X in its own units, as scikit-learn's does. The VAE scales the columns itself,
+        and clips cells that lie far outside the rest of their column.
     max_samples : int or None, default=100_000
         Fit on a random sample of at most this many rows, which bounds the cost. None uses all.
     hidden_layer_sizes : tuple of int, default=(128,)
@@ -89,6 +97,15 @@ class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         The number of columns seen in ``fit``.
     feature_names_in_ : ndarray of shape (n_features,)
         Their names, if X had any.
+
+    References
+    ----------
+    Teney, Peyrard and Abbasnejad, "Predicting is not Understanding: Recognizing and Addressing
+    Underspecification in Machine Learning", 2022.
+
+    Kingma and Welling, "Auto-Encoding Variational Bayes", 2014.
+
+    Levina and Bickel, "Maximum Likelihood Estimation of Intrinsic Dimension", 2004.
 
     Examples
     --------
@@ -160,16 +177,15 @@ class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin
         """
         X = check_inputs(self, X, reset=True, min_rows=2)
         weights = check_sample_weight(sample_weight, X.shape[0])
-        if self.method == "vae":
-            weights = without_wild_rows(X, weights, getattr(self, "feature_names_in_", None))
         rng = check_random_state(self.random_state)
-        rows = sample_rows(np.flatnonzero(weights), self.max_samples, rng)
+        rows = np.flatnonzero(weights)
+        rows = rows[sample_rows(len(rows), self.max_samples or len(rows), rng)]
         shares = np.bincount(rows, weights[rows] / weights[rows].sum(), minlength=X.shape[0])
 
-        scaling = fit_scaling(X, shares) if self.method == "vae" else None
-        gain = np.ones(X.shape[1]) if scaling is None else scaling.gain
-        self.n_components_ = self._choose_n_components(X, rows, gain, rng)
-        covariance = Covariance(X, rows, shares[rows], gain)
+        no_labels = np.zeros(len(shares), dtype=int)
+        scaling = fit_scaling(X, shares, no_labels) if self.method == "vae" else None
+        covariance = Covariance(X, rows, shares[rows], scaling)
+        self.n_components_ = self._choose_n_components(covariance, rng)
         variances, axes = principal_axes(covariance, self.n_components_, rng)
         if scaling is None:
             self.mean_, self.components_, self.n_iter_ = covariance.mean, axes, 1
@@ -247,19 +263,18 @@ class ManifoldProjector(Saved, ClassNamePrefixFeaturesOutMixin, TransformerMixin
             )
         stack = vectors.reshape(-1, *X.shape).swapaxes(0, 1)
         projected = np.empty((stack.shape[1], *X.shape))
-        projection = tangent_projection(self, torch.device("cpu"), torch.float64)
+        projection = tangent_projection(self, CPU, torch.float64)
         width = max(X.shape[1], *self.hidden_layer_sizes, 1)
         for rows in chunk_slices(X.shape[0], width * max(stack.shape[1], self.n_components_)):
             x, v = (torch.from_numpy(read_rows(array, rows)) for array in (X, stack))
             projected[:, rows] = projection(x, v).numpy().swapaxes(0, 1)
         return projected.reshape(vectors.shape)
 
-    def _choose_n_components(
-        self, X: Matrix, rows: np.ndarray, gain: np.ndarray, rng: np.random.RandomState
-    ) -> int:
+    def _choose_n_components(self, covariance: Covariance, rng: np.random.RandomState) -> int:
+        X, rows = covariance.X, covariance.rows
         if isinstance(self.n_components, str):
-            sample = X[sample_rows(rows, MAX_SAMPLES, rng)]
-            return max(1, round(estimate_dimension(sample, gain=gain)))
+            sample = covariance.read(rows[sample_rows(len(rows), MAX_SAMPLES, rng)])
+            return max(1, round(estimate_dimension(sample, gain=covariance.gain)))
         if self.n_components > min(len(rows), X.shape[1]):
             raise ValueError(
                 f"n_components={self.n_components} is more than the data can hold, with "

@@ -35,9 +35,12 @@ class _PlacedMap:
             [torch.tensor(array, device=device, dtype=dtype) for array in layer]
             for layer in zip(fitted.coefs, fitted.intercepts, strict=True)
         )
+        bounds = fitted.scaling and fitted.scaling.bounds
+        ends = (bounds.lower, bounds.upper) if bounds else ()
+        self.bounds = [torch.tensor(end, device=device, dtype=dtype) for end in ends]
 
     def __call__(self, x: Tensor) -> Tensor:
-        values = x
+        values = x = x.clamp(*self.bounds) if self.bounds else x
         for coef, intercept in self.hidden:
             values = leaky_relu(torch.addmm(intercept, values, coef))
         return torch.addmm(self.last[1], values, self.last[0]).addmm_(x, self.linear)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from skunderspec._nn.batching import Batch
 from skunderspec._nn.inputs import Matrix, chunk_slices
 from skunderspec._nn.mlp import MLP, mlp_outputs, to_numpy
+from skunderspec._nn.runtime import move
 from skunderspec._nn.scaling import Scaling
 from skunderspec._saving import stored
 
@@ -27,11 +28,13 @@ class BentMap:
     linear: np.ndarray
     coefs: list[np.ndarray]
     intercepts: list[np.ndarray]
+    scaling: Scaling | None = None  # for its bounds; the weights have absorbed the rest
 
     def __call__(self, X: Matrix) -> np.ndarray:
-        outputs = mlp_outputs(self.coefs, self.intercepts, X)
+        outputs = np.empty((X.shape[0], self.linear.shape[1]))
         for rows in chunk_slices(X.shape[0], max(self.linear.shape)):
-            outputs[rows] += X[rows] @ self.linear
+            x = self.scaling.bound(X[rows]) if self.scaling else X[rows]
+            outputs[rows] = x @ self.linear + mlp_outputs(self.coefs, self.intercepts, x)
         return outputs
 
 
@@ -65,7 +68,7 @@ class VAE(nn.Module):
         bend, log_variance = self.encoder(x).chunk(2, dim=1)
         mean, log_variance = x @ self.encoder_linear + bend, log_variance + _START_LOG_VARIANCE
         # Drawn on the CPU, so that every device sees the same noise.
-        noise = torch.randn(mean.shape, generator=self.generator).to(x.device, non_blocking=True)
+        noise = move(torch.randn(mean.shape, generator=self.generator), x.device)
         z = mean + noise * (log_variance / 2).exp()
         errors = (z @ self.decoder_linear + self.decoder(z) - x).square().mean(dim=1)
         divergences = (mean.square() + log_variance.exp() - log_variance - 1).sum(dim=1) / 2
@@ -81,7 +84,7 @@ class VAE(nn.Module):
         linear, offset = scaling.absorb(to_numpy(self.encoder_linear), np.zeros(n_latent))
         coefs[-1] = coefs[-1][:, :n_latent].copy()
         intercepts[-1] = intercepts[-1][:n_latent] + offset
-        encoder = BentMap(linear, coefs, intercepts)
+        encoder = BentMap(linear, coefs, intercepts, scaling)
 
         unit = np.divide(1, scaling.gain, out=np.zeros_like(scaling.gain), where=scaling.gain > 0)
         coefs, intercepts = self.decoder.export()

@@ -230,8 +230,17 @@ def test_group_dro_leaves_the_weight_of_an_absent_environment_alone():
     assert_close(got.detach(), (risks.softmax(0) - batch["rows"].shares) @ risks)
 
 
-def test_coral_is_the_mean_over_pairs_of_environments():
-    features, batch = problem(5)
+def test_irm_ignores_a_masked_class():
+    logits, y, groups = torch.randn(8, 2), torch.arange(8) % 2, torch.arange(8) // 4
+    masked = torch.cat([logits, torch.full((8, 1), -torch.inf)], dim=1).requires_grad_()
+    penalty = IRMv1Loss()(masked, y, groups)
+    assert_close(penalty, IRMv1Loss()(logits, y, groups))
+    assert torch.autograd.grad(penalty, masked)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("n_features", [5, 200], ids=["by covariances", "by pairs of rows"])
+def test_coral_is_the_mean_over_pairs_of_environments(n_features):
+    features, batch = problem(n_features)
     moments = []
     for mask, within, share in environments(batch):
         covariance = features[mask].T.cov(correction=0, aweights=within)

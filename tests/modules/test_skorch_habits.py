@@ -13,6 +13,8 @@ from sklearn.model_selection import GridSearchCV
 from skorch import callbacks
 from torch import nn
 
+from skunderspec._nn.user_modules import run_module
+from skunderspec.datasets import make_two_bit
 from skunderspec.exceptions import DataScaleWarning
 from tests import cases
 from tests.cases import each, fit, fitted_output, output, site_data
@@ -160,6 +162,87 @@ def test_a_checkpoint_holds_the_modules_weights(tmp_path):
     assert model.n_iter_ == 75
 
 
+@pytest.mark.parametrize("saver", [callbacks.TrainEndCheckpoint, callbacks.Checkpoint])
+def test_a_regressors_checkpoint_is_in_the_units_of_y(saver, tmp_path):
+    options = {"load_best": True} if saver is callbacks.Checkpoint else {}
+    saver = saver(dirname=str(tmp_path), fn_prefix="", **options)
+    model = cases.REGRESSOR.make(module=Network, callbacks=[saver], max_iter=30)
+    fit(model, X, 130 + 40 * X[:, 0], SITES)
+    (module := Network()).load_state_dict(torch.load(tmp_path / "params.pt"))
+    assert_allclose(module(torch.tensor(X).float()).detach()[:, 0], model.predict(X), rtol=1e-5)
+    assert model.predict(X).mean() == pytest.approx(130 + 40 * X[:, 0].mean(), abs=15)
+
+
+def test_the_last_checkpoint_holds_the_shift_for_a_rare_class(tmp_path):
+    saver = callbacks.TrainEndCheckpoint(dirname=str(tmp_path), fn_prefix="")
+    model = cases.IRM.make(module=Network, callbacks=[saver], learning_rate_init=0.5)
+    fit(model, X, Y * (np.arange(len(Y)) < 18), SITES)
+    torch.testing.assert_close(torch.load(tmp_path / "params.pt"), model.module_.state_dict())
+
+
+def test_the_ensemble_refuses_a_checkpoint_of_many_modules(tmp_path):
+    saver = callbacks.TrainEndCheckpoint(dirname=str(tmp_path))
+    with pytest.raises(ValueError, match="Remove it from callbacks"):
+        fit(cases.ENSEMBLE.make(module=Network, callbacks=[saver]), X, Y, SITES)
+
+
+@every_family
+@pytest.mark.parametrize("layer", [0, 2])
+@pytest.mark.parametrize("by_rate", [False, True])
+def test_a_layer_frozen_as_in_skorch_does_not_move(case, layer, by_rate):
+    model, pattern = case.make(module=(module := Network()), max_iter=2), f"{layer}.*"
+    if by_rate:
+        model.set_params(optimizer__param_groups=[(pattern, {"lr": 0})])
+    else:
+        model.set_params(callbacks=[callbacks.Freezer(pattern)])
+    fit(model, X, Y, SITES)
+    trained = (model.member(1) if case is cases.ENSEMBLE else model).module_
+    torch.testing.assert_close(trained[layer].state_dict(), module[layer].state_dict())
+    assert not torch.equal(trained[2 - layer].weight, module[2 - layer].weight)
+    assert all(weight.requires_grad for weight in module.parameters())
+
+
+def test_patterns_see_the_users_names_in_every_member(steps):
+    model = cases.ENSEMBLE.make(module=Network, max_iter=1)
+    fit(model.set_params(optimizer__param_groups=[("0.weight", {"lr": 0.3})]), X, Y, SITES)
+    assert [w.shape for w in steps[-1][0].param_groups[0]["params"]] == [(4, 6)] * 2
+
+
+def test_trials_leave_a_frozen_layer_alone():
+    module, data = (
+        nn.Sequential(nn.Linear(2, 4), nn.Linear(4, 1)),
+        make_two_bit(500, random_state=0),
+    )
+    model = cases.CLOVE.make(module=module, penalty_weight="auto", max_iter=25)
+    fit(model.set_params(callbacks=[callbacks.Freezer("0.*")]), data.X, data.y, data.groups)
+    assert torch.equal(model.module_[0].weight, module[0].weight)
+
+
+def test_a_frozen_lstm_runs_as_cudnn_needs_and_without_dropout():
+    lstm, modes = nn.LSTM(6, 3, 2, dropout=0.5).requires_grad_(False).eval(), []
+    x = torch.tensor(X).float()
+    expected = lstm(x)[0]
+    lstm.register_forward_pre_hook(lambda layer, _: modes.append(layer.training))
+    torch.testing.assert_close(run_module(lstm, x), expected)
+    assert (modes, lstm.training, lstm.dropout) == ([True], False, 0.5)
+
+
+@pytest.mark.parametrize("as_class", [False, True])
+def test_a_callbacks_parameters_reach_it_and_leave_the_users_object_alone(as_class):
+    stop = callbacks.EarlyStopping if as_class else callbacks.EarlyStopping(monitor="train_loss")
+    nested = {"monitor": "valid_loss", "patience": 1, "threshold": 10, "threshold_mode": "abs"}
+    model = plain(callbacks=[("es", stop)], max_iter=100)
+    model.set_params(**{f"callbacks__es__{name}": value for name, value in nested.items()})
+    assert fit(model, X, Y, SITES).n_iter_ == 50
+    assert as_class or (stop.monitor, stop.patience) == ("train_loss", 5)
+
+
+def test_early_stopping_as_a_class_gets_held_out_rows_and_adam_takes_foreach(steps):
+    model = plain(callbacks=[callbacks.EarlyStopping]).set_params(optimizer__foreach=True)
+    assert "valid_loss" in fit(model, X, Y, SITES).history_[-1]
+    assert steps[-1][0].defaults["foreach"]
+
+
 @every_family
 def test_ctrl_c_inside_a_callback_interrupts(case):
     def interrupted(net, X, y):
@@ -185,6 +268,8 @@ def test_a_search_tunes_the_module(case, routing):
     [
         ({"module": Network, "module__depth": 2}, "depth"),
         ({"module__width": 2}, "module is None"),
+        ({"callbacks__stop__patience": 2}, "no callback has that name"),
+        ({"hidden_layer_sizes": (65536, 65536)}, "Lower hidden_layer_sizes"),
         ({"optimizer": torch.optim.SGD, "optimizer__betas": 1}, "betas"),
     ],
 )
