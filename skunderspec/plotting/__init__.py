@@ -1,4 +1,4 @@
-"""Pictures of calibration, decisions, searches and ensembles. They need matplotlib."""
+"""Pictures of calibration, decisions, searches, shortcuts and ensembles. They need matplotlib."""
 
 from skunderspec.plotting._calibration_map import CalibrationMapDisplay
 from skunderspec.plotting._decision_curve import DecisionCurveDisplay
@@ -9,6 +9,7 @@ from skunderspec.plotting._member_scores import MemberScoreDisplay
 from skunderspec.plotting._reliability import ReliabilityDisplay
 from skunderspec.plotting._report import EnvironmentReportDisplay
 from skunderspec.plotting._search import AccuracyCalibrationDisplay
+from skunderspec.plotting._shortcuts import ShortcutDisplay
 
 __all__ = [
     "AccuracyCalibrationDisplay",
@@ -20,4 +21,5 @@ __all__ = [
     "MemberGradientDisplay",
     "MemberScoreDisplay",
     "ReliabilityDisplay",
+    "ShortcutDisplay",
 ]
