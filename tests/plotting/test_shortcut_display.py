@@ -47,7 +47,7 @@ def test_users_text_stays_text(report, drawn_text):
     display = ShortcutDisplay.from_report(report, texts, cue=NAME)
     drawn = drawn_text(display)
     assert {r"costs $\0$", r"class $\x$", "class _well"} <= drawn
-    assert sum(NAME in text for text in drawn) == 3
+    assert {f"{NAME} is 0", f"{NAME} is 1"} <= drawn
     assert {text.get_text() for text in display.example_ax_[0, 1].texts} == {r"costs $\1$"}
 
 
