@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skunderspec._parameters import check_parameter, integer, one_of
-from skunderspec.metrics._predictions import Forecasts, check_predictions
+from skunderspec.metrics._predictions import ROUNDING, Forecasts, check_predictions
 
 
 def expected_calibration_error(
@@ -62,7 +62,8 @@ def expected_calibration_error(
     0.2
     """
     check_bins(n_bins, strategy)
-    predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
+    edges = bin_edges(n_bins, strategy)
+    predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label, edges)
     errors = [
         np.abs(np.bincount(assign_bins(forecasts, n_bins, strategy), forecasts.residuals())).sum()
         for forecasts in predictions.of_kind(kind)
@@ -75,11 +76,17 @@ def check_bins(n_bins: int, strategy: str) -> None:
     check_parameter("strategy", strategy, one_of("uniform", "quantile"))
 
 
+def bin_edges(n_bins: int, strategy: str) -> np.ndarray:
+    """Those that do not depend on the scores."""
+    return np.arange(1, n_bins if strategy == "uniform" else 1) / n_bins
+
+
 def assign_bins(forecasts: Forecasts, n_bins: int, strategy: str) -> np.ndarray:
     """Each row's bin, from 0 to ``n_bins - 1``; some bins may be empty."""
     _, p, weights = forecasts
     if strategy == "uniform":
-        bins = np.multiply(p, n_bins, out=np.empty(len(p), dtype=np.intp), casting="unsafe")
+        scale = n_bins / (1 - ROUNDING)
+        bins = np.multiply(p, scale, out=np.empty(len(p), dtype=np.intp), casting="unsafe")
         return np.minimum(bins, n_bins - 1, out=bins)
     order = np.argsort(p)
     shares = np.cumsum(weights[order]) / weights.sum()

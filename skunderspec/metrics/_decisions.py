@@ -11,14 +11,13 @@ from sklearn.exceptions import UndefinedMetricWarning
 from skunderspec._parameters import BOOLEAN, NONE, Rule, check_parameter, number
 from skunderspec._tensors import from_tensor
 from skunderspec._warn import warn
-from skunderspec.metrics._predictions import Forecasts, check_predictions
+from skunderspec.metrics._predictions import ROUNDING, Forecasts, check_predictions
 
 # At 1 a false positive would cost infinitely much.
 THRESHOLD = Rule(
     "a probability from 0 to below 1", lambda value: number(0, 1).accepts(value) and value < 1
 )
 _MAX_THRESHOLDS = 100_000
-_ROUNDING = 1e-7  # a risk of 0.7 in float32 still reaches the threshold 0.7
 
 
 def net_benefit(
@@ -78,8 +77,7 @@ def net_benefit(
     thresholds = check_thresholds(threshold, "threshold")
     check_parameter("prevalence", prevalence, NONE | number(0, 1, strict=True))
     check_parameter("standardized", standardized, BOOLEAN)
-    predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
-    predictions.warn_if_reversed(pos_label)
+    predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label, thresholds)
     outcomes, _, weights = forecasts = predictions.forecasts()
     shares = np.array([weights @ outcomes, weights @ ~outcomes]) / weights.sum()
     treated = treated_weights(forecasts, thresholds) / weights.sum()
@@ -115,13 +113,13 @@ def odds(threshold: Any) -> Any:
 
 
 def is_treated(probabilities: np.ndarray, threshold: float) -> np.ndarray:
-    return probabilities >= threshold * (1 - _ROUNDING)
+    return probabilities >= threshold * (1 - ROUNDING)
 
 
 def treated_weights(forecasts: Forecasts, thresholds: np.ndarray) -> np.ndarray:
     """The weight of the true and of the false positives, in the shape (2, n_thresholds)."""
     outcomes, p, weights = forecasts
     distinct, positions = np.unique(thresholds, return_inverse=True)
-    n_reached = np.searchsorted(distinct * (1 - _ROUNDING), p, side="right")
+    n_reached = np.searchsorted(distinct * (1 - ROUNDING), p, side="right")
     totals = [np.bincount(n_reached, weights * y, len(distinct) + 1) for y in (outcomes, ~outcomes)]
     return np.cumsum(np.fliplr(totals), axis=1)[:, -2 - positions]

@@ -11,13 +11,26 @@ from numpy.typing import ArrayLike
 from sklearn.utils import check_consistent_length
 
 from skunderspec._parameters import check_parameter, one_of
-from skunderspec._score_columns import has_names
+from skunderspec._score_columns import has_names, read_scores, refuse_reversed
 from skunderspec._tensors import from_tensor
-from skunderspec._validation import check_groups, check_labels, check_sample_weight, quote
+from skunderspec._validation import (
+    check_groups,
+    check_labels,
+    check_sample_weight,
+    encode_labels,
+    quote,
+)
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
 from skunderspec.metrics._named import OF_LABELS, Metric, resolve_metric
-from skunderspec.metrics._predictions import check_predictions, column_classes, follow_names
+from skunderspec.metrics._numeric import is_regression
+from skunderspec.metrics._predictions import (
+    NAME_THE_CLASS,
+    check_predictions,
+    column_classes,
+    follow_names,
+    lift_to_edges,
+)
 
 AGGREGATES = one_of("worst", "mean", "sum")
 
@@ -36,7 +49,9 @@ def environment_score(
     """The worst or the mean value of any metric over environments, or every value.
 
     An environment where the metric is undefined, such as the AUC with one class, is left out of
-    the aggregate with a warning.
+    the aggregate with a warning. Where that would hide a bad one, it counts: a predictive value
+    as 0 if no row is on its side of the threshold, and an intercept as if half a row had the
+    missing outcome.
 
     Parameters
     ----------
@@ -49,11 +64,12 @@ def environment_score(
     metric : str or callable, default="ece"
         Any measure of :func:`environment_report`, such as "slope", "auc" or "net_benefit", or
         "smooth_ece" or "mmce"; for labels or probabilities "accuracy" or "balanced_accuracy"; for
-        values "mse", "mae" or "r2". Or a function ``metric(y_true, y_pred)``, which must accept
-        ``sample_weight`` if weights are given.
+        a numeric target "rmse", "mse", "mae", "bias", "slope" or "r2". Or a function
+        ``metric(y_true, y_pred)``, which must accept ``sample_weight`` if weights are given.
     aggregate : {"worst", "mean", "sum"} or None, default="worst"
         Environments count equally, whatever their size. None returns each one's value. The worst
-        "observed_expected", "slope" or "intercept" is the one furthest from a calibrated model's.
+        "observed_expected", "slope", "intercept" or "bias" is the one furthest from a calibrated
+        model's.
     greater_is_better : bool, default=None
         Which end is the worst. Needed only for a function whose name does not end in
         ``_score``, ``_loss`` or ``_error``.
@@ -79,22 +95,38 @@ def environment_score(
     check_parameter("aggregate", aggregate, AGGREGATES | one_of(None))
     resolved = resolve_metric(metric, greater_is_better)
     resolved.check_threshold(metric_params)
-    y_true, y_pred = from_tensor(y_true), from_tensor(y_pred)
-    check_consistent_length(y_true, y_pred)
+    y_true = from_tensor(y_true)
+    check_consistent_length(y_true, from_tensor(y_pred))
+    naming = [metric_params.get(name) for name in ("labels", "pos_label")]
+    if metric == "slope" and is_regression(
+        metric_params.pop("task", "auto"), y_true, y_pred, *naming
+    ):
+        resolved = resolved.for_numbers()
     if resolved.response_method == "predict_proba":
         y_pred, metric_params = _with_classes(resolved, y_true, y_pred, metric_params)
     elif metric in OF_LABELS and _are_fractions(y_pred):
-        naming = {name: metric_params.pop(name, None) for name in ("labels", "pos_label")}
-        codes, p, _ = check_predictions(y_true, y_pred, **naming)
+        codes, p, _ = check_predictions(y_true, y_pred, None, *naming)
+        metric_params = {
+            name: value
+            for name, value in metric_params.items()
+            if name not in ("labels", "pos_label")
+        }
         y_true, y_pred = codes, p > 0.5 if p.ndim == 1 else p.argmax(axis=1)
+    if aggregate is not None and metric != "observed_expected":  # a ratio of 0 needs no bound
+        resolved = resolved.for_ranking()
     values = score_environments(
-        resolved, np.asarray(y_true), np.asarray(y_pred), groups, sample_weight, metric_params
+        resolved,
+        np.asarray(y_true),
+        np.asarray(from_tensor(y_pred)),
+        groups,
+        sample_weight,
+        metric_params,
     )
     return values if aggregate is None else aggregate_values(values, aggregate, resolved)
 
 
 def _are_fractions(y_pred: Any) -> bool:
-    values = np.asarray(y_pred)
+    values = np.asarray(from_tensor(y_pred))
     return values.dtype.kind == "f" and bool((values % 1).any())
 
 
@@ -102,17 +134,22 @@ def _with_classes(
     metric: Metric, y_true: ArrayLike, y_prob: Any, params: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """One site may lack a class, so the classes are read from all rows."""
-    labels, pos_label = params.get("labels"), params.get("pos_label")
+    given, labels, pos_label = y_prob, params.get("labels"), params.get("pos_label")
     if has_names(y_prob):
         y_prob, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
     if pos_label is not None and metric.takes("pos_label"):
         params = params | {"pos_label": pos_label}
     if not metric.takes("labels"):
-        return y_prob, params
-    y_prob = np.asarray(y_prob)
+        return from_tensor(y_prob), params
+    y_prob = lift_to_edges(read_scores(y_prob, name="y_prob"), given, metric.edges(params))
     y_true = check_labels(y_true, len(y_prob), "y_true")
-    labels = column_classes(y_true, max(y_prob[:1].size, 2), labels, metric.pos_label(params))
-    return y_prob, params | {"labels": labels}
+    pos_label = metric.pos_label(params)
+    classes = column_classes(y_true, max(y_prob[:1].size, 2), labels, pos_label)
+    if labels is None and pos_label is None:
+        refuse_reversed(
+            y_prob, encode_labels(y_true, classes, len(y_true)), classes, NAME_THE_CLASS
+        )
+    return y_prob, params | {"labels": classes}
 
 
 def clove_error(
@@ -202,9 +239,8 @@ def aggregate_values(values: pd.Series, aggregate: str, metric: Metric) -> float
             EnvironmentWarning,
         )
     if aggregate == "worst" and metric.distance and values.notna().any():
-        # A ratio of 0 has no distance, and is the furthest.
-        distances = np.nan_to_num(metric.distance(values.dropna()), nan=np.inf)
-        return float(values.dropna().iloc[distances.argmax()])
+        with np.errstate(divide="ignore"):
+            return float(values.iloc[np.nanargmax(metric.distance(values))])
     if aggregate == "worst":
         return float(values.min() if metric.sign() > 0 else values.max())
     return float(values.mean() if aggregate == "mean" else values.sum(min_count=1))

@@ -3,34 +3,23 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from skunderspec._parameters import check_parameter, one_of
-from skunderspec._validation import quote
+from skunderspec._validation import encode_groups, quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
-from skunderspec.metrics._environments import split_by_code
-from skunderspec.metrics._measures import TITLES
-from skunderspec.metrics._pooling import Pooled, pool
-from skunderspec.metrics._resampling import Sample
-from skunderspec.metrics._site import ReportSettings, Site, read_sample
-from skunderspec.metrics._standard_errors import scaled_estimates, scales
+from skunderspec.metrics._combining import KnownSite, combine_sites, describe_known, describe_new
+from skunderspec.metrics._new_site import how_unlike, read_new_probabilities
+from skunderspec.metrics._numeric import NumericPredictions, check_column
+from skunderspec.metrics._predictions import lift_to_edges
+from skunderspec.metrics._site import ReportSettings, each_site, read_sample
 
-METHODS = one_of("reml", "bayes")
+_MIN_NEW_UNITS = 10
 MIN_ENVIRONMENTS = 3
-_BORROWED_UNITS = 5
-
-
-class Estimates(NamedTuple):
-    """One measure, on its scale, at the sites that can determine it."""
-
-    values: np.ndarray
-    variances: np.ndarray
-    known: np.ndarray  # (n_environments,), bool
 
 
 def environment_forecast(
@@ -38,15 +27,17 @@ def environment_forecast(
     y_prob: ArrayLike,
     *,
     groups: ArrayLike,
+    y_prob_new: ArrayLike | None = None,
     threshold: float | None = None,
-    method: str = "reml",
     clusters: ArrayLike | None = None,
+    clusters_new: ArrayLike | None = None,
     confidence_level: float = 0.95,
     n_bins: int = 15,
     strategy: str = "uniform",
     labels: ArrayLike | None = None,
     pos_label: Any = None,
     sample_weight: ArrayLike | None = None,
+    task: str = "auto",
 ) -> pd.DataFrame:
     """Forecast each measure of :func:`environment_report` in an environment not yet seen.
 
@@ -57,21 +48,22 @@ def environment_forecast(
     Parameters
     ----------
     y_true : array-like of shape (n_samples,)
-        The labels, of any type.
+        The labels, of any type, or a numeric target.
     y_prob : array-like of shape (n_samples,) or (n_samples, n_classes)
         The probability of the positive class, or of every class, from a model that was not
-        trained on that row's environment.
+        trained on that row's environment. For a numeric target, its predictions.
     groups : array-like of shape (n_samples,)
         Each row's environment. It takes at least three, and intervals are wide with fewer than
         five. With too few, what cannot be known is NaN, with a warning.
+    y_prob_new : array-like of shape (n_new,) or (n_new, n_classes), default=None
+        The model's output on at least ten unlabeled rows of the new environment. The whole table
+        is then for an environment with these scores.
     threshold : float, default=None
         Adds the measures of treating the rows whose probability reaches it.
-    method : {"reml", "bayes"}, default="reml"
-        "reml" is the usual method, which uses the most likely ``tau``. Its interval for the next
-        environment is too narrow where ``i2`` is about 0.5 or less. "bayes" averages over every
-        ``tau`` that the data allow, and is then wider.
     clusters : array-like of shape (n_samples,), default=None
         Labels such as patient ids, for rows that are not independent.
+    clusters_new : array-like of shape (n_new,), default=None
+        The same for the rows of ``y_prob_new``.
     confidence_level : float, default=0.95
         The coverage of both intervals.
     n_bins : int, default=15
@@ -84,6 +76,8 @@ def environment_forecast(
         The class to set against the rest. By default the second of two classes.
     sample_weight : array-like of shape (n_samples,), default=None
         The importance of each row within its environment. A row remains one observation.
+    task : {"auto", "classification", "regression"}, default="auto"
+        Whether the target is classes or numeric, as in :func:`environment_report`.
 
     Returns
     -------
@@ -91,26 +85,42 @@ def environment_forecast(
         One row per measure, and these columns:
 
         ``estimate``, ``low``, ``high``
-            The value in the typical environment, and its confidence interval.
+            The value in the typical (median) environment, and its confidence interval.
         ``new_low``, ``new_high``
             The prediction interval for the next environment.
         ``tau``
-            The standard deviation of the environments' true values, on the scale of the pooling:
-            the log for ``observed_expected`` and ``log_loss``; the measure itself for ``slope``,
-            ``intercept``, ``ece`` and ``net_benefit``; the log odds for the others.
+            The most likely standard deviation of the environments' true values. The intervals
+            allow for every other that the rows do. It is on the scale of the pooling: the log
+            for ``observed_expected``, ``log_loss``, ``rmse``, ``mae`` and 1 - ``r2``; the measure
+            itself for ``slope``, ``intercept``, ``ece``, ``net_benefit`` and ``bias``; the log
+            odds for the others.
         ``i2``
-            The share of the estimates' variation that noise does not explain, from 0 to 1.
+            ``tau`` squared, as a share of that plus a typical environment's sampling variance.
+        ``implied``
+            With ``y_prob_new``: the value that those scores would have if they were calibrated.
+        ``outside``
+            With ``y_prob_new``: whether their level or spread lies clearly outside the known
+            environments', which also draws a warning. The forecast is then an extrapolation.
 
     Notes
     -----
-    An environment with no events, or with nothing else, gets half a row of each class for
-    ``observed_expected`` and ``intercept``. So does a share of 0 or 1, such as an accuracy, and an
-    AUC of 1 counts as such a share of the rarer class. An environment is left out of a measure
-    that it cannot determine, with a warning: the AUC and slope with one class, the slope with an
-    AUC of 1, and everything with one row or one cluster.
+    Shares have a binomial likelihood and ``observed_expected`` a Poisson one, so an environment
+    with no events counts in full. One whose rows cannot determine a measure is left out of it,
+    with a warning: of the AUC and slope with one class, or of the PPV where no row is treated.
 
     Noise only adds to an ECE. As in the report, the estimate and the upper ends include it, and
     the lower ends do not.
+
+    With ``y_prob_new``, what is pooled is each environment's distance from the value that its
+    own scores imply. The new scores narrow what depends on the case mix, such as the Brier score.
+    They cannot show miscalibration, so the forecast of that stays as it is.
+
+    References
+    ----------
+    Stijnen, Hamza and Özdemir, "Random effects meta-analysis of event outcome in the framework of
+    the generalized linear mixed model with applications in sparse data".
+
+    Higgins, Thompson and Spiegelhalter, "A re-evaluation of random-effects meta-analysis".
 
     Examples
     --------
@@ -126,75 +136,71 @@ def environment_forecast(
     >>> forecast.loc[["observed_expected", "auc"]].round(2)
                        estimate   low  high  new_low  new_high   tau    i2
     measure
-    observed_expected      1.00  0.82  1.21     0.50      2.01  0.30  0.96
-    auc                    0.81  0.80  0.83     0.79      0.83  0.05  0.07
+    observed_expected      1.00  0.82  1.21     0.50      1.99  0.30  0.97
+    auc                    0.81  0.80  0.83     0.77      0.85  0.05  0.13
 
     The model is right on average, but the next hospital may have half or twice the events that
     it predicts.
     """
     settings = ReportSettings(threshold, confidence_level, n_bins, strategy).check()
-    check_parameter("method", method, METHODS)
     sample, names, codes = read_sample(
-        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label
+        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label, task, settings.edges()
     )
-    estimates = site_estimates(sample, codes, settings)
-    _warn_of_gaps(names, {name: estimates[name].known for name in TITLES if name in estimates})
-    return pool_sites(estimates, sample.predictions.is_binary, settings, method)
+    is_numeric, new = isinstance(sample.predictions, NumericPredictions), None
+    if y_prob_new is not None:
+        if is_numeric:
+            scores = check_column(y_prob_new, "y_prob_new")
+        else:
+            scores = read_new_probabilities(y_prob_new, y_true, y_prob, labels, pos_label)
+            scores = lift_to_edges(scores, y_prob_new, settings.edges())
+        new = describe_new(scores, _new_units(len(scores), clusters_new), threshold, is_numeric)
+    elif clusters_new is not None:
+        raise ValueError("clusters_new labels the rows of y_prob_new, which is None. Pass both.")
+
+    sites = [describe_known(site, new is not None) for site in each_site(sample, codes, settings)]
+    table = combine_sites(sites, confidence_level, threshold, new)
+    _warn_of_gaps(names, sites, table)
+    if new is not None:
+        known = [site.scores.case_mix for site in sites]
+        unlike = how_unlike(new.scores.case_mix, new.n_units, known) if len(known) > 1 else ""
+        table["outside"] = bool(unlike)
+        if unlike:
+            warn(
+                f"The new environment's scores lie outside what the known ones show: they are "
+                f"{unlike} than in any of those. Its forecast is an extrapolation. Check that its "
+                "columns were recorded as theirs were.",
+                EnvironmentWarning,
+            )
+    return table
 
 
-def site_estimates(
-    sample: Sample, codes: np.ndarray, settings: ReportSettings
-) -> dict[str, Estimates]:
-    records, sizes = [], []
-    for rows in split_by_code(codes):
-        site = Site(sample.take(rows), settings)
-        records.append(scaled_estimates(site))
-        sizes.append(site.sample.n_units)
-    estimates = {}
-    for name in records[0]:
-        values, variances = np.array([record[name] for record in records]).T
-        known = np.isfinite(values) & np.isfinite(variances)
-        steadied = _steadied(variances[known], np.array(sizes)[known])
-        estimates[name] = Estimates(values[known], steadied, known)
-    return estimates
+def _new_units(n_rows: int, clusters: ArrayLike | None) -> np.ndarray:
+    units = np.arange(n_rows)
+    if clusters is not None:
+        units = encode_groups(clusters, n_rows, "clusters_new").codes
+    if (n_units := units.max() + 1) < _MIN_NEW_UNITS:
+        raise ValueError(
+            f"y_prob_new has {n_units} independent rows, too few to show the new environment's "
+            f"case mix. Pass at least {_MIN_NEW_UNITS}, or leave it out."
+        )
+    return units
 
 
-def _steadied(variances: np.ndarray, n_units: np.ndarray) -> np.ndarray:
-    """Borrow from the other sites, since a few rows that happen to agree look precise."""
-    typical = np.median(variances * n_units) / n_units if len(n_units) else 0
-    share = _BORROWED_UNITS / (_BORROWED_UNITS + n_units - 1)
-    return np.maximum(variances + share * np.maximum(typical - variances, 0), 1e-18)
-
-
-def pool_sites(
-    estimates: dict[str, Estimates], is_binary: bool, settings: ReportSettings, method: str
-) -> pd.DataFrame:
-    scale, table = scales(is_binary, settings.threshold), {}
-    for name, (values, variances, _) in estimates.items():
-        *ends, tau, i2 = pool(values, variances, method, settings.confidence_level)
-        table[name] = Pooled._make([*scale[name].undo(ends), tau, i2])
-    ece, least = table["ece"], table.pop("ece_beyond_noise")
-    table["ece"] = ece._replace(
-        low=min(ece.low, least.low), new_low=min(ece.new_low, least.new_low)
-    )
-    return pd.DataFrame(list(table.values()), pd.Index(list(table), name="measure"), dtype=float)
-
-
-def _warn_of_gaps(names: np.ndarray, known: dict[str, np.ndarray]) -> None:
+def _warn_of_gaps(names: np.ndarray, sites: list[KnownSite], table: pd.DataFrame) -> None:
     measures_by_gap = defaultdict(list)
-    for measure, is_known in known.items():
-        if not is_known.all():
-            measures_by_gap[quote(names[~is_known])].append(measure)
+    for measure in table.index:
+        if (unknown := np.isnan([site.estimates[measure].value for site in sites])).any():
+            measures_by_gap[quote(names[unknown])].append(measure)
     if measures_by_gap:
-        gaps = (f"{sites} for {', '.join(each)}" for sites, each in measures_by_gap.items())
+        gaps = (f"{where} for {', '.join(each)}" for where, each in measures_by_gap.items())
         warn(
             f"The forecast leaves out environment {'; '.join(gaps)}. A measure can be undefined "
-            "with one class, separated classes, a single independent row, or no row on one side "
-            "of the threshold.",
+            "with one class, separated classes, constant values, or no row on one side of the "
+            "threshold.",
             EnvironmentWarning,
         )
-    if short := [name for name, is_known in known.items() if is_known.sum() < MIN_ENVIRONMENTS]:
-        which = "any measure" if len(short) == len(known) else ", ".join(short)
+    if short := table.index[table["new_low"].isna()].tolist():
+        which = "any measure" if len(short) == len(table) else ", ".join(short)
         warn(
             f"There are too few environments to forecast {which}: it takes at least "
             f"{MIN_ENVIRONMENTS}, so new_low and new_high are NaN.",

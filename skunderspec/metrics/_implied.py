@@ -28,7 +28,8 @@ def implied_measures(
         probabilities = probabilities[:, -1]
     weights = np.ones(len(probabilities)) if weights is None else weights
     found = imply(probabilities, weights, threshold)
-    return IF_CALIBRATED | {name: float(each.value) for name, each in found.items()}
+    fixed = {name: value for name, value in IF_CALIBRATED.items() if name != "bias"}
+    return fixed | {name: float(each.value) for name, each in found.items()}
 
 
 def imply(p: np.ndarray, weights: np.ndarray, threshold: float | None) -> dict[str, Implied]:
@@ -36,14 +37,20 @@ def imply(p: np.ndarray, weights: np.ndarray, threshold: float | None) -> dict[s
     with np.errstate(divide="ignore", invalid="ignore"):
         found = {
             name: Implied(ratio.value(weights), ratio.influences(weights))
-            for name, ratio in _expected_ratios(p, threshold).items()
+            for name, ratio in expected_ratios(p, threshold).items()
         }
+    return found | {"auc": implied_auc(p, weights)}
+
+
+def implied_auc(p: np.ndarray, weights: np.ndarray) -> Implied:
+    """With several columns, the mean over the classes that have any probability."""
+    with np.errstate(divide="ignore", invalid="ignore"):
         areas = [_area(column, weights) for column in ([p] if p.ndim == 1 else p.T)]
     areas = [area for area in areas if np.isfinite(area.value)] or areas
-    return found | {"auc": Implied(*(sum(each) / len(areas) for each in zip(*areas, strict=True)))}
+    return Implied(*(sum(each) / len(areas) for each in zip(*areas, strict=True)))
 
 
-def _expected_ratios(p: np.ndarray, threshold: float | None) -> dict[str, Ratio]:
+def expected_ratios(p: np.ndarray, threshold: float | None) -> dict[str, Ratio]:
     if p.ndim == 1:
         risk, losses = p, (p * (1 - p), entr(p) + entr(1 - p), np.maximum(p, 1 - p))
     else:

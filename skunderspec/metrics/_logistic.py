@@ -96,7 +96,7 @@ def calibration_intercept(
     Returns
     -------
     float
-        NaN, with a warning, if every row has the same outcome.
+        NaN, with a warning, if every row has the same outcome, or ``y_prob`` holds labels.
 
     Examples
     --------
@@ -107,24 +107,37 @@ def calibration_intercept(
     forecasts = check_predictions(y_true, y_prob, sample_weight, labels, pos_label).forecasts()
     return _finite_or_nan(
         LogisticFit(forecasts, free_slope=False).estimate,
-        "The calibration intercept is undefined, because every row has the same outcome. "
-        "It needs rows of both.",
+        "The calibration intercept is undefined, because every row has the same outcome, or y_prob "
+        "holds predicted labels.",
     )
 
 
-def _is_certain(probabilities: np.ndarray) -> np.ndarray:
+def bounded_intercept(y_true: ArrayLike, y_prob: ArrayLike, **arguments: Any) -> float:
+    """To rank by. With one outcome, the least shift that leaves half a row of the other."""
+    forecasts = check_predictions(y_true, y_prob, **arguments).forecasts()
+    fit = LogisticFit(forecasts, free_slope=False)
+    if not np.isinf(fit.estimate):
+        return fit.estimate
+    half = 0.5 / (np.count_nonzero(forecasts.weights) + 1)
+    if fit.estimate < 0:
+        return min(fit.intercept_at(half), 0.0)
+    return max(fit.intercept_at(1 - half), 0.0)
+
+
+def is_certain(probabilities: np.ndarray) -> np.ndarray:
     return (probabilities < _CERTAIN) | (probabilities > 1 - _CERTAIN)
 
 
 def warn_of_certain(forecasts: Forecasts) -> None:
     outcomes, p, weights = forecasts
-    certain = _is_certain(p) & (weights > 0)
+    certain = is_certain(p) & (weights > 0)
     if n_certain := np.count_nonzero(certain):
         warn(
             f"The probability is 0 or 1 in {n_certain:,} of {np.count_nonzero(weights):,} rows, "
             f"and wrong in {np.count_nonzero(certain & (outcomes != (p > 0.5))):,} of those. The "
             "calibration slope leaves them out, and each wrong one weighs heavily in a log loss. "
-            "A calibrator, or a forest of more trees, gives no such values."
+            "Pass the output of predict_proba, not of predict. A calibrator, or a forest of more "
+            "trees, gives no such values."
         )
 
 
@@ -144,8 +157,12 @@ class LogisticFit:
     def __init__(self, forecasts: Forecasts, *, free_slope: bool) -> None:
         self._outcomes, self._free_slope = forecasts.outcomes, free_slope
         # Clipped log odds of ±36 would decide the slope. On the intercept they pull as any row.
-        certain = _is_certain(forecasts.probabilities)
-        self._usable = ~certain if free_slope and certain.any() else None
+        certain = is_certain(forecasts.probabilities)
+        # Hard labels have no log odds at all.
+        is_left_out = (
+            certain.any() if free_slope else certain.all() and np.ptp(forecasts.probabilities) > 0.5
+        )
+        self._usable = ~certain if is_left_out else None
         self._logits = logits(forecasts.probabilities)
         if self._usable is not None:
             self._logits[certain] = 0
@@ -190,6 +207,8 @@ class LogisticFit:
 
     def intercept_at(self, rate: float) -> float:
         """What the intercept would be if this share of the rows were events."""
+        if not self._weights.any():
+            return np.nan
         if not 0 < rate < 1:
             return logit(rate)
         return brentq(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from skunderspec._parameters import check_parameter, one_of
+from skunderspec._validation import quote
 from skunderspec.metrics._decisions import THRESHOLD, is_treated, odds
 from skunderspec.metrics._predictions import Predictions, check_predictions
 from skunderspec.metrics._scores import log_losses, squared_errors
@@ -27,9 +28,14 @@ TITLES = {
     "ppv": "PPV",
     "npv": "NPV",
     "net_benefit": "Net benefit",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "bias": "Bias",
+    "r2": "R²",
 }
+NUMERIC = ("rmse", "mae", "bias", "slope", "r2")
 AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv", "net_benefit")
-IF_CALIBRATED = {"observed_expected": 1.0, "slope": 1.0, "intercept": 0.0, "ece": 0.0}
+IF_CALIBRATED = {"observed_expected": 1.0, "slope": 1.0, "intercept": 0.0, "ece": 0.0, "bias": 0.0}
 PROPORTIONS = ("accuracy", "sensitivity", "specificity", "ppv", "npv")
 
 
@@ -77,11 +83,24 @@ def observed_expected(y_true: ArrayLike, y_prob: ArrayLike, **arguments: Any) ->
     return float(Ratio(outcomes, p).value(weights))
 
 
+def bounded_observed_expected(y_true: ArrayLike, y_prob: ArrayLike, **arguments: Any) -> float:
+    """To rank by. With no events, half of one is counted, unless fewer were expected."""
+    outcomes, p, weights = check_predictions(y_true, y_prob, **arguments).forecasts()
+    if weights @ outcomes:
+        return float(Ratio(outcomes, p).value(weights))
+    return 0.5 / max(np.average(p, weights=weights) * np.count_nonzero(weights), 0.5)
+
+
+def predictive_value(measure: str, y_true: ArrayLike, y_prob: ArrayLike, **arguments: Any) -> float:
+    """To rank by. It is 0 with no row on that side, or treating nobody would hide a bad site."""
+    return float(np.nan_to_num(at_threshold(measure, y_true, y_prob, **arguments)))
+
+
 def at_threshold(
     measure: str, y_true: ArrayLike, y_prob: ArrayLike, *, threshold: float, **arguments: Any
 ) -> float:
     check_parameter("threshold", threshold, THRESHOLD)
-    predictions = check_predictions(y_true, y_prob, **arguments)
+    predictions = check_predictions(y_true, y_prob, edges=threshold, **arguments)
     return float(ratios(predictions, threshold)[measure].value(predictions.weights))
 
 
@@ -91,6 +110,14 @@ def check_measures(
     listed = [measures] if isinstance(measures, str) else list(measures)
     for measure in listed or [""]:
         check_parameter(f"Each of {name}", measure, one_of(*TITLES))
-        if measure in AT_THRESHOLD and measure not in report_columns:
+        if measure in report_columns:
+            continue
+        if "rmse" in report_columns or measure in NUMERIC:
+            kind = "classes" if measure in NUMERIC else "a numeric target"
+            raise ValueError(
+                f"The report has no {measure}, because it is of {kind}. Choose among "
+                f"{quote((each for each in TITLES if each in report_columns), len(TITLES))}."
+            )
+        if measure in AT_THRESHOLD:
             raise ValueError(f"The report has no {measure}. Make it with a threshold.")
     return listed

@@ -14,11 +14,22 @@ from sklearn import metrics
 from skunderspec._parameters import BOOLEAN, NONE, Rule, check_parameter, one_of
 from skunderspec._score_columns import read_scores
 from skunderspec._tensors import from_tensor
-from skunderspec.metrics._binned import expected_calibration_error
+from skunderspec.metrics._binned import bin_edges, check_bins, expected_calibration_error
 from skunderspec.metrics._decisions import THRESHOLD, net_benefit
 from skunderspec.metrics._kernel import maximum_mean_calibration_error, smooth_calibration_error
-from skunderspec.metrics._logistic import calibration_intercept, calibration_slope
-from skunderspec.metrics._measures import at_threshold, observed_expected
+from skunderspec.metrics._logistic import (
+    bounded_intercept,
+    calibration_intercept,
+    calibration_slope,
+)
+from skunderspec.metrics._measures import (
+    at_threshold,
+    bounded_observed_expected,
+    observed_expected,
+    predictive_value,
+)
+from skunderspec.metrics._numeric import numeric_measure
+from skunderspec.metrics._predictions import lift_to_edges
 from skunderspec.metrics._scores import auc, brier, log_loss
 
 
@@ -27,6 +38,15 @@ class Metric(NamedTuple):
     greater_is_better: bool | None  # None: unknown
     response_method: str
     distance: Callable[[Any], Any] | None = None  # from the ideal, if that is neither end
+    bounded: Callable[..., float] | None = None  # see for_ranking
+
+    def for_numbers(self) -> Metric:
+        """The metric of the same name for a numeric target."""
+        return _NUMERIC_SLOPE if _unwrap(self.function) is calibration_slope else self
+
+    def for_ranking(self) -> Metric:
+        """With a value where a model is so far off that the measure has none."""
+        return self._replace(function=self.bounded or self.function)
 
     def takes(self, parameter: str) -> bool:
         shared = parameter in ("labels", "pos_label") and _unwrap(self.function) in _OWN
@@ -37,6 +57,15 @@ class Metric(NamedTuple):
         given = getattr(self.function, "keywords", {}) | params
         declared = signature(self.function).parameters.get("pos_label")
         return given.get("pos_label", declared and declared.default)
+
+    def edges(self, params: dict[str, Any]) -> ArrayLike:
+        """What the function compares probabilities with."""
+        given = getattr(self.function, "keywords", {}) | params
+        if _unwrap(self.function) is expected_calibration_error:
+            settings = given.get("n_bins", 15), given.get("strategy", "uniform")
+            check_bins(*settings)
+            return bin_edges(*settings)
+        return given.get("threshold", ())
 
     def check_threshold(self, params: dict[str, Any]) -> None:
         if self.needs_threshold and params.get("threshold") is None:
@@ -61,16 +90,17 @@ class Metric(NamedTuple):
         return 1 if self.greater_is_better else -1
 
 
-def _distance_of_ratio(ratio: Any) -> Any:
-    """With no events every model is infinitely far off, so the ratio cannot rank them."""
-    return np.abs(np.log(np.where(ratio == 0, np.nan, ratio)))
-
-
 _OWN = (auc, brier, log_loss, observed_expected, at_threshold)  # these take **arguments
 _NAMED = {
-    "observed_expected": Metric(observed_expected, False, "predict_proba", _distance_of_ratio),
+    "observed_expected": Metric(
+        observed_expected,
+        False,
+        "predict_proba",
+        lambda ratio: abs(np.log(ratio)),
+        bounded_observed_expected,
+    ),
     "slope": Metric(calibration_slope, False, "predict_proba", lambda slope: abs(slope - 1)),
-    "intercept": Metric(calibration_intercept, False, "predict_proba", abs),
+    "intercept": Metric(calibration_intercept, False, "predict_proba", abs, bounded_intercept),
     "ece": Metric(expected_calibration_error, False, "predict_proba"),
     "smooth_ece": Metric(smooth_calibration_error, False, "predict_proba"),
     "mmce": Metric(maximum_mean_calibration_error, False, "predict_proba"),
@@ -79,16 +109,31 @@ _NAMED = {
     "auc": Metric(auc, True, "predict_proba"),
     **{
         name: Metric(partial(at_threshold, name), True, "predict_proba")
-        for name in ("sensitivity", "specificity", "ppv", "npv")
+        for name in ("sensitivity", "specificity")
+    },
+    **{
+        name: Metric(
+            partial(at_threshold, name),
+            True,
+            "predict_proba",
+            None,
+            partial(predictive_value, name),
+        )
+        for name in ("ppv", "npv")
     },
     "net_benefit": Metric(net_benefit, True, "predict_proba"),
     "accuracy": Metric(metrics.accuracy_score, True, "predict"),
     "balanced_accuracy": Metric(metrics.balanced_accuracy_score, True, "predict"),
     "mse": Metric(metrics.mean_squared_error, False, "predict"),
+    "rmse": Metric(metrics.root_mean_squared_error, False, "predict"),
+    "bias": Metric(partial(numeric_measure, "bias"), False, "predict", abs),
     "mae": Metric(metrics.mean_absolute_error, False, "predict"),
     "r2": Metric(metrics.r2_score, True, "predict"),
 }
 NAMES = tuple(_NAMED)
+_NUMERIC_SLOPE = _NAMED["slope"]._replace(
+    function=partial(numeric_measure, "slope"), response_method="predict"
+)
 OF_LABELS = ("accuracy", "balanced_accuracy")
 _RESPONSE_METHODS = one_of(None, "predict", "predict_proba", "decision_function")
 
@@ -133,7 +178,8 @@ def prepare_output(
     if metric.response_method == "predict" or not hasattr(estimator, "classes_"):
         return np.asarray(from_tensor(output)), params
     classes, positive = np.asarray(estimator.classes_), metric.pos_label(params)
-    output = read_scores(output, classes, f"the output of {metric.response_method}")
+    scores = read_scores(output, classes, f"the output of {metric.response_method}")
+    output = lift_to_edges(scores, output, metric.edges(params))
     if metric.response_method == "decision_function":
         return -output if len(classes) == 2 and positive == classes.item(0) else output, params
     # A class that only the held-out rows have was given probability 0.

@@ -1,6 +1,7 @@
-"""Random-effects meta-analysis: from each site's estimate and variance to the next site's value.
+"""Random-effects meta-analysis: from each site's likelihood to the next site's true value.
 
-The model is estimate[i] ~ N(true[i], variance[i]) and true[i] ~ N(mean, tau²).
+The true values are N(mean, tau²). The mean has a flat prior and is integrated out by Laplace's
+method. Tau has Jeffreys' prior, and the intervals average over a grid of its values.
 """
 
 from __future__ import annotations
@@ -8,11 +9,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.optimize import brentq, minimize_scalar
-from scipy.special import ndtr, softmax, stdtrit
+from scipy.optimize import brentq
+from scipy.special import ndtr, softmax
 
-_N_GRID = 200
-_NEGLIGIBLE = 25  # in log density, below the peak
+from skunderspec.metrics._likelihoods import Counts, Likelihood, shorten
+
+_N_COARSE, _N_FINE, _MAX_STEPS = 16, 32, 50
+_NEGLIGIBLE = 12  # in log density, below the peak
+_BETWEEN_FIVE = np.vander(np.linspace(0, 4, 2001), 5) @ np.linalg.inv(np.vander(np.arange(5)))
 
 
 class Pooled(NamedTuple):
@@ -26,85 +30,108 @@ class Pooled(NamedTuple):
 
 
 class _Fits(NamedTuple):
-    """The weighted mean of the sites, under each of some values of tau."""
+    """The mean of the sites under each of some values of tau."""
 
-    weights: np.ndarray  # (n_taus, n_sites)
-    mean: np.ndarray
-    variance: np.ndarray  # of the mean
-    q: np.ndarray  # Cochran's, under these weights
-
-    @property
-    def log_likelihood(self) -> np.ndarray:
-        """The restricted one, from which the mean is integrated out."""
-        return (np.log(self.weights).sum(axis=1) + np.log(self.variance) - self.q) / 2
+    taus: np.ndarray
+    means: np.ndarray
+    variances: np.ndarray  # of the means
+    log_likelihoods: np.ndarray  # of tau, with the mean integrated out
+    log_densities: np.ndarray  # the posterior of log tau, in which the grid is even
 
 
-def pool(values: np.ndarray, variances: np.ndarray, method: str, confidence_level: float) -> Pooled:
-    """The typical site needs two sites for its interval, and the next site three."""
-    n_sites = len(values)
-    if n_sites < 2:
-        return Pooled(*values.tolist())
-    tail = (1 - confidence_level) / 2
-    q = _fit(values, variances, np.zeros(1)).q.item()
-    pooled = (_by_reml if method == "reml" else _by_posterior)(values, variances, tail)
-    pooled = pooled._replace(i2=1 - (n_sites - 1) / max(q, n_sites - 1))
-    return pooled if n_sites > 2 else pooled._replace(new_low=np.nan, new_high=np.nan)
+def pool(sites: Likelihood, confidence_level: float, shift_variance: float = 0.0) -> Pooled:
+    """The typical site needs two sites for its interval, and the next site three.
+
+    ``shift_variance`` is that of an estimate which the caller will add to the result.
+    """
+    _, variances = sites.approximation()
+    if not len(variances):
+        return Pooled()
+    if isinstance(sites, Counts) and (edge := _common_edge(sites)):
+        return _pool_at_edge(sites, edge, confidence_level, shift_variance)
+    if len(variances) < 2:
+        return Pooled(_fit(sites, 1e-2 * np.sqrt(variances)).means.item())
+    fits, tail = _fit_likely_taus(sites), (1 - confidence_level) / 2
+    tau, estimate = _most_likely(fits)
+    low, high = _interval(fits, shift_variance, tail)
+    low, high = min(low, estimate), max(high, estimate)
+    new_low, new_high = np.nan, np.nan
+    if len(variances) > 2:
+        new_low, new_high = _interval(fits, shift_variance + fits.taus**2, tail)
+        new_low, new_high = min(new_low, low), max(new_high, high)
+    # Higgins and Thompson's typical variance within a site.
+    weights = 1 / variances
+    noise = (len(weights) - 1) / (weights.sum() - weights @ weights / weights.sum())
+    return Pooled(estimate, low, high, new_low, new_high, tau, tau**2 / (tau**2 + noise))
 
 
-def _fit(values: np.ndarray, variances: np.ndarray, taus: np.ndarray) -> _Fits:
+def _common_edge(sites: Counts) -> int:
+    """-1 if no site has a hit, 1 if none has a miss, and else 0."""
+    if not sites.hits.any():
+        return -1
+    return int(sites.is_binomial and np.array_equal(sites.hits, sites.sizes))
+
+
+def _pool_at_edge(sites: Counts, edge: int, *arguments: float) -> Pooled:
+    """The likelihood has no peak. Half a row of the other kind, in all, bounds the far side."""
+    hits = sites.hits - edge * sites.sizes / (2 * sites.sizes.sum() + 1)
+    pooled = pool(sites._replace(hits=hits), *arguments)
+    ends = ("estimate", "low", "new_low") if edge < 0 else ("estimate", "high", "new_high")
+    return pooled._replace(**{end: getattr(pooled, end) * 0 + edge * np.inf for end in ends})
+
+
+def _fit_likely_taus(sites: Likelihood) -> _Fits:
+    """Narrow the grid until it spans the values of tau that matter, and little else."""
+    least = 1e-2 * np.sqrt(sites.approximation().variances.min())
+    fits = _fit(sites, np.geomspace(least, sites.largest_tau(), _N_COARSE))
+    while True:
+        likely = np.flatnonzero(fits.log_densities > fits.log_densities.max() - _NEGLIGIBLE)
+        if len(likely) > _N_FINE / 2:
+            return fits
+        ends = fits.taus[np.clip(likely[[0, -1]] + [-1, 1], 0, len(fits.taus) - 1)]
+        taus = np.geomspace(*ends, _N_FINE)
+        fits = _fit(sites, taus, np.interp(taus, fits.taus, fits.means))
+
+
+def _fit(sites: Likelihood, taus: np.ndarray, means: np.ndarray | None = None) -> _Fits:
+    """Newton's method, from these ``means`` or from those of the normal approximation."""
+    values, variances = sites.approximation()
     weights = 1 / (variances + taus[:, None] ** 2)
-    variance = 1 / weights.sum(axis=1)
-    mean = weights @ values * variance
-    return _Fits(weights, mean, variance, np.vecdot(weights, (values - mean[:, None]) ** 2))
+    if means is None or not isinstance(sites, Counts):
+        means = weights @ values / weights.sum(axis=1)
+    for _ in range(_MAX_STEPS):
+        marginal = sites.marginal(means[:, None], taus[:, None])
+        log_likelihoods, scores, information = (each.sum(axis=1) for each in marginal)
+        steps, reach = scores / information, 1 + taus
+        means = means + reach * shorten(steps / reach)
+        if (steps * scores).max() < 1e-3:
+            break
+    log_likelihoods += (steps * scores - np.log(information)) / 2
+    log_priors = 2 * np.log(taus) + np.log((weights**2).sum(axis=1)) / 2
+    return _Fits(taus, means, 1 / information, log_likelihoods, log_likelihoods + log_priors)
 
 
-def _possible_taus(values: np.ndarray, variances: np.ndarray) -> np.ndarray:
-    errors = np.sqrt(variances)
-    return np.geomspace(1e-3 * errors.min(), 1e4 * (np.ptp(values) + errors.max()), _N_GRID)
+def _most_likely(fits: _Fits) -> tuple[float, float]:
+    """The tau of greatest restricted likelihood, and the mean there."""
+    if fits.log_likelihoods[0] > fits.log_likelihoods.max() - 1e-4:
+        return 0.0, fits.means[0]
+    # A polynomial through the five values around the best one finds the peak between them.
+    first = np.clip(fits.log_likelihoods.argmax() - 2, 0, len(fits.taus) - 5)
+    nearby = np.array([fits.log_likelihoods, np.log(fits.taus), fits.means])[:, first : first + 5]
+    finer = nearby @ _BETWEEN_FIVE.T
+    _, log_tau, mean = finer[:, finer[0].argmax()]
+    return np.exp(log_tau), mean
 
 
-def _by_reml(values: np.ndarray, variances: np.ndarray, tail: float) -> Pooled:
-    """Hartung and Knapp's interval for the mean, and Higgins and others' for the next site."""
-    n_sites, tau = len(values), _most_likely_tau(values, variances)
-    fit = _fit(values, variances, np.array([tau]))
-    mean, variance = fit.mean.item(), fit.variance.item() * max(fit.q.item() / (n_sites - 1), 1)
-    margin = stdtrit(n_sites - 1, 1 - tail) * np.sqrt(variance)
-    new_margin = stdtrit(n_sites - 2, 1 - tail) * np.sqrt(variance + tau**2)
-    return Pooled(mean, mean - margin, mean + margin, mean - new_margin, mean + new_margin, tau)
+def _interval(fits: _Fits, added_variances: np.ndarray | float, tail: float) -> list[float]:
+    """The quantiles of a mixture with a normal distribution for each tau."""
+    densities = fits.log_densities.copy()
+    densities[[0, -1]] -= np.log(2)  # the trapezoid rule
+    shares, spreads = softmax(densities), np.sqrt(fits.variances + added_variances)
+    ends = (fits.means - 10 * spreads).min(), (fits.means + 10 * spreads).max()
 
+    def excess(value: float, level: float) -> float:
+        return shares @ ndtr((value - fits.means) / spreads) - level
 
-def _most_likely_tau(values: np.ndarray, variances: np.ndarray) -> float:
-    # The likelihood can have several peaks, so a grid finds the highest before it is refined.
-    taus = _possible_taus(values, variances)
-    best = _fit(values, variances, taus).log_likelihood.argmax()
-    if best == 0:
-        return 0.0
-    return minimize_scalar(
-        lambda tau: -_fit(values, variances, np.array([tau])).log_likelihood.item(),
-        bounds=taus[[best - 1, best + 1]],
-        options={"xatol": 1e-9 * taus[best]},
-    ).x
-
-
-def _by_posterior(values: np.ndarray, variances: np.ndarray, tail: float) -> Pooled:
-    """Every tau counts by its probability, under a flat prior on the mean and Jeffreys' on tau."""
-
-    def log_density(taus: np.ndarray) -> np.ndarray:  # of log tau, in which the grid is even
-        fits = _fit(values, variances, taus)
-        return fits.log_likelihood + 2 * np.log(taus) + np.log((fits.weights**2).sum(axis=1)) / 2
-
-    taus = _possible_taus(values, variances)
-    densities = log_density(taus)
-    first, last = np.flatnonzero(densities > densities.max() - _NEGLIGIBLE)[[0, -1]]
-    taus = np.geomspace(taus[max(first - 1, 0)], taus[min(last + 1, _N_GRID - 1)], _N_GRID)
-    shares, fits = softmax(log_density(taus)), _fit(values, variances, taus)
-
-    def quantile(level: float, variance: np.ndarray) -> float:
-        spread = np.sqrt(variance)
-        ends = (fits.mean - 10 * spread).min(), (fits.mean + 10 * spread).max()
-        return brentq(lambda x: shares @ ndtr((x - fits.mean) / spread) - level, *ends)
-
-    typical = [quantile(level, fits.variance) for level in (0.5, tail, 1 - tail)]
-    new = [quantile(level, fits.variance + taus**2) for level in (tail, 1 - tail)]
-    median_tau = np.interp(0.5, np.cumsum(shares) - shares / 2, taus)
-    return Pooled(*typical, *new)._replace(tau=float(median_tau))
+    precision = 1e-8 * spreads.min()
+    return [brentq(excess, *ends, args=(level,), xtol=precision) for level in (tail, 1 - tail)]

@@ -13,6 +13,7 @@ from skunderspec._score_columns import (
     has_names,
     named_classes,
     read_scores,
+    refuse_reversed,
 )
 from skunderspec._tensors import from_tensor
 from skunderspec._validation import (
@@ -20,13 +21,16 @@ from skunderspec._validation import (
     check_sample_weight,
     encode_labels,
     quote,
-    warn_if_reversed,
 )
-from skunderspec._warn import warn
 
 _KINDS = one_of("auto", "positive_class", "top_label", "class_wise")
 _SUM_SLACK = 0.02  # rounding in float16, or to two decimals
 _EPSILON = np.finfo(np.float64).eps
+ROUNDING = 1e-7  # a risk of 0.7 in float32 still reaches a threshold, or a bin, at 0.7
+_HALF_PRECISION_BITS = {"float16": 11, "halffloat": 11, "bfloat16": 8}
+NAME_THE_CLASS = (
+    "Name the class of a single column with pos_label, or that of each column with labels."
+)
 
 
 class Forecasts(NamedTuple):
@@ -58,16 +62,12 @@ class Predictions(NamedTuple):
     def take(self, rows: np.ndarray) -> "Predictions":
         return Predictions(*(column[rows] for column in self))
 
+    def scores(self) -> np.ndarray:
+        return self.probabilities if self.is_binary else self.probabilities.max(axis=1)
+
     def forecasts(self) -> Forecasts:
         """The positive class if there are two classes, else the top label."""
         return Forecasts(*self) if self.is_binary else self.top_label()
-
-    def warn_if_reversed(self, pos_label: Any) -> None:
-        if self.is_binary:
-            positive = (
-                "the second class in sorted order" if pos_label is None else quote([pos_label])
-            )
-            warn_if_reversed(self.probabilities, self.codes, positive)
 
     def top_label(self) -> Forecasts:
         codes, p, weights = self
@@ -100,11 +100,15 @@ def check_predictions(
     sample_weight: ArrayLike | None = None,
     labels: ArrayLike | None = None,
     pos_label: Any = None,
+    edges: ArrayLike = (),
 ) -> Predictions:
-    """Check the arguments that all metrics share. ``pos_label`` sets one class against the rest."""
+    """Check the arguments that all metrics share. ``pos_label`` sets one class against the rest.
+
+    ``edges`` are the thresholds, and the edges of bins, that the scores will be compared with.
+    """
     y_true = from_tensor(y_true)
-    y_prob, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
-    probabilities = _check_probabilities(y_prob)
+    scores, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
+    probabilities = lift_to_edges(check_probabilities(scores), y_prob, edges)
     n_samples = len(probabilities)
     n_classes = 2 if probabilities.ndim == 1 else probabilities.shape[1]
     weights = (
@@ -118,6 +122,8 @@ def check_predictions(
         y_true = check_labels(y_true, n_samples, "y_true")
         classes = column_classes(y_true, n_classes, labels, pos_label)
         codes = encode_labels(y_true, classes, n_samples, "y_true")
+        if labels is None and pos_label is None:
+            refuse_reversed(probabilities, codes, classes, NAME_THE_CLASS)
         if n_classes > 2 and pos_label is None:
             return Predictions(codes, probabilities, weights)
         position = 1 if pos_label is None else _position_of(pos_label, classes)
@@ -147,6 +153,21 @@ def follow_names(
     return scores, labels, pos_label if named is None else named
 
 
+def lift_to_edges(scores: np.ndarray, given: Any, edges: ArrayLike) -> np.ndarray:
+    """In half precision 0.1 is 0.09998, and must still reach a threshold or a bin at 0.1.
+
+    ``scores`` are the float64 copy of ``given``, whose type tells the precision.
+    """
+    kinds = given.dtypes if hasattr(type(given), "dtypes") and np.ndim(given) == 2 else []
+    kind = next(iter(kinds), getattr(given, "dtype", getattr(given, "type", None)))
+    bits = _HALF_PRECISION_BITS.get(str(kind).lower().removeprefix("torch."))
+    if bits is None or not np.size(edges):
+        return scores
+    reach = scores + np.ldexp(0.5, np.frexp(scores)[1] - bits) * (scores > 0)
+    edges = np.r_[-np.inf, np.sort(edges, axis=None)]
+    return np.maximum(scores, edges[np.searchsorted(edges, reach, side="right") - 1])
+
+
 def positive_class(y_true: ArrayLike, y_prob: Any, labels: ArrayLike | None, pos_label: Any) -> Any:
     """The class that :func:`check_predictions` counts as events, or None for the top label."""
     scores, labels, pos_label = follow_names(y_true, y_prob, labels, pos_label)
@@ -174,14 +195,16 @@ def column_classes(
         return found
     if found.dtype.kind in "iuf" and np.isin(found, np.arange(n_classes)).all():
         if found[0] != 0:
-            warn(
-                f"y_true holds only {quote(found)}, which are taken as positions among the "
-                f"{n_classes} columns of y_prob. Pass labels=estimator.classes_ to be sure.",
+            raise ValueError(
+                f"y_true holds only {quote(found)}, so the {n_classes} columns of y_prob may "
+                "count from 0 or from 1. Pass labels=estimator.classes_."
             )
         return np.arange(n_classes)
+    may_be_numeric = n_classes == 2 and found.dtype.kind in "iuf"
     raise ValueError(
         f"y_true holds {len(found)} classes ({quote(found)}), but y_prob is for {n_classes}. Pass "
         "one column per class, and labels=estimator.classes_ if some class is absent from y_true."
+        + (" To report on a numeric target, pass task='regression'." if may_be_numeric else "")
     )
 
 
@@ -224,15 +247,15 @@ def _position_of(pos_label: Any, classes: np.ndarray) -> int:
     return classes.tolist().index(pos_label)
 
 
-def _check_probabilities(p: np.ndarray) -> np.ndarray:
+def check_probabilities(p: np.ndarray, name: str = "y_prob") -> np.ndarray:
     low, high = p.min(), p.max()
     if np.isnan(low):
         raise ValueError(
-            f"y_prob is NaN in {np.count_nonzero(np.isnan(p))} of its entries. Drop those rows."
+            f"{name} is NaN in {np.count_nonzero(np.isnan(p))} of its entries. Drop those rows."
         )
     if not are_probabilities(np.array([low, high])):
         raise ValueError(
-            f"y_prob must lie between 0 and 1, but runs from {low:g} to {high:g}. Pass the output "
+            f"{name} must lie between 0 and 1, but runs from {low:g} to {high:g}. Pass the output "
             "of predict_proba, not logits or percentages."
         )
     if low < 0 or high > 1:
@@ -243,7 +266,7 @@ def _check_probabilities(p: np.ndarray) -> np.ndarray:
     worst = np.abs(sums - 1).argmax()
     if abs(sums[worst] - 1) > _SUM_SLACK:
         raise ValueError(
-            f"Each row of y_prob must sum to 1, but row {worst} sums to {sums[worst]:g}. Pass one "
+            f"Each row of {name} must sum to 1, but row {worst} sums to {sums[worst]:g}. Pass one "
             "column per class, and divide each row by its sum."
         )
     return p

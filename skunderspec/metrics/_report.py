@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri, stdtrit
 
 from skunderspec._validation import quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
 from skunderspec.metrics._calibration_test import calibration_result, observed_then_null_residuals
-from skunderspec.metrics._environments import split_by_code
 from skunderspec.metrics._few_events import mend_intervals
 from skunderspec.metrics._invariance_test import compare_environments
 from skunderspec.metrics._resampling import (
@@ -23,7 +22,14 @@ from skunderspec.metrics._resampling import (
     make_rng,
     shapes,
 )
-from skunderspec.metrics._site import ReportSettings, Site, read_sample, total_gap
+from skunderspec.metrics._site import (
+    NumericSite,
+    ReportSettings,
+    Site,
+    each_site,
+    read_sample,
+    total_gap,
+)
 
 _FEW_UNITS, _FEW_EVENTS = 20, 5
 
@@ -42,6 +48,7 @@ def environment_report(
     labels: ArrayLike | None = None,
     pos_label: Any = None,
     sample_weight: ArrayLike | None = None,
+    task: str = "auto",
     random_state: int | np.random.RandomState | None = None,
 ) -> pd.DataFrame:
     """Tabulate calibration and discrimination per environment, with intervals and tests.
@@ -49,9 +56,10 @@ def environment_report(
     Parameters
     ----------
     y_true : array-like of shape (n_samples,)
-        The labels, of any type.
+        The labels, of any type, or a numeric target.
     y_prob : array-like of shape (n_samples,) or (n_samples, n_classes)
         The probability of the positive class, or of every class, on rows new to the model.
+        For a numeric target, its predictions.
     groups : array-like of shape (n_samples,)
         Each row's environment.
     threshold : float, default=None
@@ -74,6 +82,9 @@ def environment_report(
     sample_weight : array-like of shape (n_samples,), default=None
         In the estimates an integer weight counts as that many copies of the row. In the counts,
         intervals and tests a row remains one observation; see :func:`calibration_test`.
+    task : {"auto", "classification", "regression"}, default="auto"
+        "auto" takes the target as numeric where it cannot be classes: it has fractions, or over
+        100 values, or over two beside predictions that are neither probabilities nor whole.
     random_state : int, RandomState or None, default=None
         Seeds the resampling.
 
@@ -105,6 +116,15 @@ def environment_report(
         With three or more classes an event is a correct top label, the Brier score is summed over
         the classes, and the AUC is the mean of each class present against the rest.
 
+        A numeric target has ``n_samples`` and these five, each with its interval:
+
+        ``rmse``, ``mae``, ``bias``
+            The root mean squared error, the mean absolute error, and the mean of the prediction
+            minus the target.
+        ``slope``, ``r2``
+            The least-squares slope of the target on the prediction, which is 1 for a calibrated
+            model, and the share of the environment's own variance that is explained.
+
     Examples
     --------
     >>> import numpy as np
@@ -122,44 +142,52 @@ def environment_report(
     settings = ReportSettings(threshold, confidence_level, n_bins, strategy).check()
     rng = make_rng(random_state)
     sample, names, codes = read_sample(
-        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label
+        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label, task, settings.edges()
     )
     check_n_resamples(n_resamples, len(names), least=0)
 
     records, doubtful = [], []
-    for rows in split_by_code(codes):
-        site = Site(sample.take(rows), settings)
-        n_events = np.count_nonzero(site.forecasts.outcomes)
-        record = {"n_samples": len(rows), "n_events": n_events} | site.estimates
-        records.append(record | _uncertainty(site, n_resamples, rng) if n_resamples else record)
-        rarer = min(n_events, len(rows) - n_events)
-        doubtful.append(bool(site.sample.n_units < _FEW_UNITS or rarer < _FEW_EVENTS))
-    _warn_of_doubtful(names[doubtful])
+    for site in each_site(sample, codes, settings):
+        record = {"n_samples": (n_samples := len(site.sample.predictions.weights))}
+        is_small = site.sample.n_units < _FEW_UNITS
+        if isinstance(site, Site):
+            record["n_events"] = n_events = int(np.count_nonzero(site.forecasts.outcomes))
+            is_small |= min(n_events, n_samples - n_events) < _FEW_EVENTS
+        uncertainty = _uncertainty(site, n_resamples, rng) if n_resamples else {}
+        records.append(record | site.estimates | uncertainty)
+        doubtful.append(bool(is_small))
     report = pd.DataFrame(records, index=pd.Index(names, name="environment"))
-    if n_resamples and len(names) > 1:
+    has_classes = "n_events" in report
+    _warn_of_doubtful(names[doubtful], has_classes)
+    if has_classes and n_resamples and len(names) > 1:
         comparison = compare_environments(sample, names, codes, n_resamples, rng)
         report["invariance_pvalue"] = comparison.environment_pvalues
     return report
 
 
-def _warn_of_doubtful(names: np.ndarray) -> None:
+def _warn_of_doubtful(names: np.ndarray, has_classes: bool) -> None:
     if len(names):
+        events = f"fewer than {_FEW_EVENTS} events or non-events, or " if has_classes else ""
         warn(
-            f"Environment {quote(names)} has fewer than {_FEW_EVENTS} events or non-events, or "
-            f"fewer than {_FEW_UNITS} independent rows. Some of its figures may be NaN, and its "
-            "intervals too narrow.",
+            f"Environment {quote(names)} has {events}fewer than {_FEW_UNITS} independent rows. "
+            "Its figures are uncertain, and those that its rows cannot determine are NaN.",
             EnvironmentWarning,
         )
 
 
-def _uncertainty(site: Site, n_resamples: int, rng: np.random.Generator) -> dict[str, float]:
-    """The noise floor, the test of calibration and the intervals."""
-    pvalue, perfect_errors = _simulate_perfect_model(site, n_resamples, rng)
-    record = {"ece_noise_floor": perfect_errors.mean(), "calibration_pvalue": pvalue}
-    record["invariance_pvalue"] = np.nan
-    intervals = dict.fromkeys(site.estimates, np.full(2, np.nan))
-    if site.sample.n_units > 1:
-        intervals = mend_intervals(site, _bootstrap(site, n_resamples, perfect_errors, rng))
+def _uncertainty(
+    site: Site | NumericSite, n_resamples: int, rng: np.random.Generator
+) -> dict[str, float]:
+    """The intervals, and for classes the noise floor and the test of calibration."""
+    record, intervals = {}, dict.fromkeys(site.estimates, np.full(2, np.nan))
+    if isinstance(site, Site):
+        pvalue, perfect_errors = _simulate_perfect_model(site, n_resamples, rng)
+        record = {"ece_noise_floor": perfect_errors.mean(), "calibration_pvalue": pvalue}
+        record["invariance_pvalue"] = np.nan
+        if site.sample.n_units > 1:
+            intervals = mend_intervals(site, _bootstrap(site, n_resamples, perfect_errors, rng))
+    elif site.sample.n_units > 1:
+        intervals = _bootstrap_numeric(site, n_resamples, rng)
     for name, estimate in site.estimates.items():
         low, high = intervals[name]
         record[f"{name}_low"] = np.minimum(low, estimate)
@@ -167,11 +195,29 @@ def _uncertainty(site: Site, n_resamples: int, rng: np.random.Generator) -> dict
     return record
 
 
+def _resample(site: Site | NumericSite, n_resamples: int, rng: np.random.Generator) -> np.ndarray:
+    sizes = batch_sizes(n_resamples, len(site.sample.predictions.weights))
+    return np.hstack([site.resample(draw_counts(site.sample, size, rng)) for size in sizes])
+
+
+def _bootstrap_numeric(
+    site: NumericSite, n_resamples: int, rng: np.random.Generator
+) -> dict[str, np.ndarray]:
+    # Percentiles are too narrow with few rows, by as much as a normal interval is beside Student's.
+    n_units, level = site.sample.n_units, site.settings.confidence_level
+    reach = stdtrit(n_units - 1, (1 + level) / 2) * np.sqrt(n_units / (n_units - 1))
+    draws = _resample(site, n_resamples, rng)
+    return {
+        name: _interval(values[~np.isnan(values)], 2 * ndtr(reach) - 1, None)
+        for name, values in zip(site.estimates, draws, strict=True)
+    }
+
+
 def _bootstrap(
     site: Site, n_resamples: int, perfect_errors: np.ndarray, rng: np.random.Generator
 ) -> dict[str, np.ndarray]:
-    level, sizes = site.settings.confidence_level, batch_sizes(n_resamples, len(site.bins))
-    *draws, drift = np.hstack([site.resample(draw_counts(site.sample, n, rng)) for n in sizes])
+    level = site.settings.confidence_level
+    *draws, drift = _resample(site, n_resamples, rng)
     intervals = {
         # A small site's slope is biased upward, and its resamples' slopes once more.
         name: _interval(values[~np.isnan(values)], level, estimate if name == "slope" else None)

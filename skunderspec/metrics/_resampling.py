@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.polynomial.legendre import legvander
@@ -12,6 +12,7 @@ from sklearn.utils import check_random_state
 
 from skunderspec._parameters import RANDOM_STATE, check_parameter, integer
 from skunderspec._validation import encode_groups
+from skunderspec.metrics._numeric import NumericPredictions
 from skunderspec.metrics._predictions import Predictions
 
 _MAX_RESAMPLES, _MAX_RESAMPLES_TIMES_ENVIRONMENTS = 1_000_000, 20_000_000
@@ -20,14 +21,16 @@ _CELLS_PER_BATCH = 2**16  # small enough for the processor's cache
 _SHAPE_WEIGHTS = np.array([1, 1, 0.5, 0.25])
 N_SHAPES = len(_SHAPE_WEIGHTS)
 
+Rows = TypeVar("Rows", Predictions, NumericPredictions)
 
-class Sample(NamedTuple):
+
+class Sample(NamedTuple, Generic[Rows]):
     """The rows of positive weight, by increasing score, and the units that are independent."""
 
-    predictions: Predictions
+    predictions: Rows
     clusters: np.ndarray | None  # (n_samples,), from 0 with no gaps
 
-    def take(self, rows: np.ndarray) -> Sample:
+    def take(self, rows: np.ndarray) -> Sample[Rows]:
         if self.clusters is None:
             return Sample(self.predictions.take(rows), None)
         _, clusters = np.unique(self.clusters[rows], return_inverse=True)
@@ -35,22 +38,25 @@ class Sample(NamedTuple):
 
     @property
     def n_units(self) -> int:
-        return len(self.predictions.codes) if self.clusters is None else self.clusters.max() + 1
+        return len(self.predictions.weights) if self.clusters is None else self.clusters.max() + 1
 
     def sum_units(self, values: np.ndarray, rows: np.ndarray | slice = slice(None)) -> np.ndarray:
         """From the values of these rows to each independent unit's sum."""
         return values if self.clusters is None else np.bincount(self.clusters[rows], values)
 
+    def effective_size(self) -> float:
+        """The number of units of equal weight that would tell as much."""
+        weights = self.predictions.weights
+        return 1 / np.sum(self.sum_units(weights / weights.sum()) ** 2)
 
-def sort_sample(predictions: Predictions, clusters: ArrayLike | None) -> tuple[Sample, np.ndarray]:
+
+def sort_sample(predictions: Rows, clusters: ArrayLike | None) -> tuple[Sample[Rows], np.ndarray]:
     """The sample, and where its rows came from. Sorting frees the results from the row order."""
-    _, p, weights = predictions.forecasts()
+    (outcomes, _, weights), p = predictions, predictions.scores()
     codes = None if clusters is None else encode_groups(clusters, len(p), "clusters").codes
     order = np.argsort(p)
     if (np.diff(p[order]) == 0).any():
-        order = np.lexsort(
-            [key for key in (codes, weights, predictions.codes, p) if key is not None]
-        )
+        order = np.lexsort([key for key in (codes, weights, outcomes, p) if key is not None])
     order = order[weights[order] > 0]
     return Sample(predictions, codes).take(order), order
 

@@ -25,6 +25,7 @@ _SCIKIT_LEARN_NAMES = {
     "neg_log_loss": "log_loss",
     "neg_mean_absolute_error": "mae",
     "neg_mean_squared_error": "mse",
+    "neg_root_mean_squared_error": "rmse",
     "roc_auc": "auc",
 }
 
@@ -40,9 +41,9 @@ def make_environment_scorer(
     """Make a scorer of a metric's worst or mean value over the environments of the test rows.
 
     As with all scorers, higher is better, so an error such as the ECE is negated. So is the
-    distance from a calibrated model by which three measures are ranked: the absolute value of
-    ``log(observed_expected)``, of ``slope - 1`` and of ``intercept``. An environment with no
-    events cannot rank by these, and is left out with a warning.
+    distance from a calibrated model by which four measures are ranked: the absolute value of
+    ``log(observed_expected)``, of ``slope - 1``, of ``intercept`` and of ``bias``. An environment
+    with no events counts as having half of one, and a predictive value of no rows as 0.
 
     The scorer requests ``groups`` and ``sample_weight``.
     ``scorer.set_score_request(groups="hospital")`` reads the environments from another name.
@@ -130,9 +131,13 @@ class EnvironmentScorer(Saved):
     ) -> float:
         """Score a fitted estimator on these rows; higher is better."""
         y_true, metric = np.asarray(from_tensor(y_true)), self._resolve()
+        if not hasattr(estimator, "classes_") and not hasattr(estimator, "predict_proba"):
+            metric = metric.for_numbers()
         output = getattr(estimator, metric.response_method)(X)
         y_pred, params = prepare_output(metric, estimator, output, y_true, self.params)
-        return self._rank(score_environments(metric, y_true, y_pred, groups, sample_weight, params))
+        return self._rank(
+            score_environments(metric.for_ranking(), y_true, y_pred, groups, sample_weight, params)
+        )
 
     def score_labels(
         self,
@@ -151,7 +156,9 @@ class EnvironmentScorer(Saved):
             metric = metric._replace(response_method="predict_proba")
             certain = SimpleNamespace(classes_=classes), y_pred[:, None] == classes
             y_pred, params = prepare_output(metric, *certain, y_true, params)
-        return self._rank(score_environments(metric, y_true, y_pred, groups, sample_weight, params))
+        return self._rank(
+            score_environments(metric.for_ranking(), y_true, y_pred, groups, sample_weight, params)
+        )
 
     # TunedThresholdClassifierCV takes a scorer apart by these three names.
     _sign = 1

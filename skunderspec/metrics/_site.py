@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,12 +10,18 @@ from numpy.typing import ArrayLike
 
 from skunderspec._parameters import NONE, check_parameter, number
 from skunderspec._validation import check_groups
-from skunderspec._warn import warn
-from skunderspec.metrics._binned import assign_bins, check_bins
+from skunderspec.metrics._binned import assign_bins, bin_edges, check_bins
 from skunderspec.metrics._decisions import THRESHOLD
+from skunderspec.metrics._environments import split_by_code
 from skunderspec.metrics._logistic import LogisticFit, warn_of_certain
 from skunderspec.metrics._measures import TITLES, ratios
-from skunderspec.metrics._predictions import check_predictions
+from skunderspec.metrics._numeric import (
+    NumericMeasures,
+    NumericPredictions,
+    check_numeric,
+    is_regression,
+)
+from skunderspec.metrics._predictions import Predictions, check_predictions
 from skunderspec.metrics._resampling import Sample, run_starts, sort_sample
 from skunderspec.metrics._scores import AreaUnderCurve
 
@@ -31,36 +38,64 @@ class ReportSettings(NamedTuple):
         check_bins(self.n_bins, self.strategy)
         return self
 
+    def edges(self) -> np.ndarray:
+        """What the scores are compared with."""
+        thresholds = [] if self.threshold is None else [self.threshold]
+        return np.r_[bin_edges(self.n_bins, self.strategy), thresholds]
+
 
 def read_sample(
     y_true: ArrayLike,
     y_prob: ArrayLike,
     groups: ArrayLike,
-    clusters: ArrayLike | None,
-    sample_weight: ArrayLike | None,
-    labels: ArrayLike | None,
-    pos_label: Any,
+    clusters: ArrayLike | None = None,
+    sample_weight: ArrayLike | None = None,
+    labels: ArrayLike | None = None,
+    pos_label: Any = None,
+    task: str = "auto",
+    edges: ArrayLike = (),
 ) -> tuple[Sample, np.ndarray, np.ndarray]:
     """The checked and sorted rows, the environments' names, and each row's position among them."""
-    predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
-    names, codes = check_groups(groups, predictions.weights)
-    p = predictions.probabilities
-    if ((p == 0) | (p == 1)).all():
-        warn(
-            "y_prob holds only 0 and 1, so slopes and intercepts mean nothing. Pass the output of "
-            "predict_proba, not of predict.",
-        )
+    predictions: Any
+    if is_regression(task, y_true, y_prob, labels, pos_label):
+        predictions = check_numeric(y_true, y_prob, sample_weight)
     else:
+        predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label, edges)
         warn_of_certain(predictions.forecasts())
-    predictions.warn_if_reversed(pos_label)
+    names, codes = check_groups(groups, predictions.weights)
     sample, order = sort_sample(predictions, clusters)
     return sample, names, codes[order]
+
+
+def each_site(
+    sample: Sample, codes: np.ndarray, settings: ReportSettings
+) -> Iterator[Site | NumericSite]:
+    kind = NumericSite if isinstance(sample.predictions, NumericPredictions) else Site
+    return (kind(sample.take(rows), settings) for rows in split_by_code(codes))
+
+
+class NumericSite:
+    """One environment of a numeric target."""
+
+    def __init__(self, sample: Sample[NumericPredictions], settings: ReportSettings) -> None:
+        if settings.threshold is not None:
+            raise ValueError(
+                f"threshold={settings.threshold!r} is for probabilities, but the target is "
+                "numeric. Leave it out."
+            )
+        self.sample, self.settings = sample, settings
+        self.measures = NumericMeasures(sample.predictions)
+        self.estimates = self.measures.estimates
+
+    def resample(self, counts: np.ndarray) -> np.ndarray:
+        """The measures, in the shape (n_measures, n_resamples)."""
+        return np.array(list(self.measures(counts * self.sample.predictions.weights).values()))
 
 
 class Site:
     """One environment, prepared so that a resample is just another set of weights."""
 
-    def __init__(self, sample: Sample, settings: ReportSettings) -> None:
+    def __init__(self, sample: Sample[Predictions], settings: ReportSettings) -> None:
         self.sample, self.settings = sample, settings
         self.forecasts = outcomes, p, weights = forecasts = sample.predictions.forecasts()
         self.bins = assign_bins(forecasts, settings.n_bins, settings.strategy)
@@ -70,6 +105,7 @@ class Site:
             "slope": LogisticFit(forecasts, free_slope=True),
             "intercept": LogisticFit(forecasts, free_slope=False),
         }
+        self.mean_score = np.average(p, weights=weights)
         self._residuals, self._bin_starts = outcomes - p, run_starts(self.bins)
 
         measures, (self._gaps,) = self._measure(weights[None])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from shutil import get_terminal_size
@@ -12,15 +13,17 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from skunderspec._parameters import check_parameter
 from skunderspec._saving import Saved
-from skunderspec.metrics._forecast import METHODS, MIN_ENVIRONMENTS, environment_forecast
-from skunderspec.metrics._measures import TITLES, check_measures
+from skunderspec._warn import warn
+from skunderspec.exceptions import EnvironmentWarning
+from skunderspec.metrics._forecast import MIN_ENVIRONMENTS, environment_forecast
+from skunderspec.metrics._measures import NUMERIC, TITLES, check_measures
 from skunderspec.metrics._predictions import positive_class
 from skunderspec.metrics._report import environment_report
 
 _DEFAULT_MEASURES = ("observed_expected", "slope", "auc")
 _DEFAULT_DECISIONS = ("net_benefit", "sensitivity", "specificity", "ppv", "npv")
+_IN_TARGET_UNITS = ("rmse", "mae", "bias")
 _LINE_WIDTH, _MAX_SHOWN, _GAP = 120, 100, "  "
 
 
@@ -29,8 +32,9 @@ def environment_summary(
     y_prob: ArrayLike,
     *,
     groups: ArrayLike,
+    y_prob_new: ArrayLike | None = None,
+    clusters_new: ArrayLike | None = None,
     measures: str | Sequence[str] | None = None,
-    method: str = "reml",
     **report_params: Any,
 ) -> EnvironmentSummary:
     """A compact table of each environment's estimates and intervals, with the forecast below.
@@ -38,16 +42,19 @@ def environment_summary(
     Parameters
     ----------
     y_true : array-like of shape (n_samples,)
-        The labels, of any type.
+        The labels, of any type, or a numeric target.
     y_prob : array-like of shape (n_samples,) or (n_samples, n_classes)
         The probability of the positive class, or of every class, on rows new to the model.
+        For a numeric target, its predictions.
     groups : array-like of shape (n_samples,)
         Each row's environment. With fewer than three there is no forecast.
+    y_prob_new : array-like of shape (n_new,) or (n_new, n_classes), default=None
+        The model's output on unlabeled rows of a new environment, which the forecast is then for.
+    clusters_new : array-like of shape (n_new,), default=None
+        Labels such as patient ids, if those rows are not independent.
     measures : str or sequence of str, default=None
         The measures to show. By default "observed_expected", "slope" and "auc", and the five
-        that a ``threshold`` adds.
-    method : {"reml", "bayes"}, default="reml"
-        Passed to :func:`environment_forecast`.
+        that a ``threshold`` adds, or all five of a numeric target.
     **report_params
         Passed to :func:`environment_report`, such as ``threshold`` and ``random_state``.
 
@@ -70,21 +77,53 @@ def environment_summary(
     """
     if measures is not None:
         check_measures(measures, "measures")
-    report, forecast = report_and_forecast(y_true, y_prob, groups, method, report_params)
+    report, forecast = report_and_forecast(
+        y_true, y_prob, groups, y_prob_new, clusters_new, report_params
+    )
+    if "n_events" not in report:
+        return EnvironmentSummary(report, forecast, measures)
     event = positive_class(y_true, y_prob, *map(report_params.get, ("labels", "pos_label")))
     title = "Correct" if event is None else "Events" if event == 1 else f"Events ({event})"
     return EnvironmentSummary(report, forecast, measures, title)
 
 
 def report_and_forecast(
-    y_true: ArrayLike, y_prob: ArrayLike, groups: ArrayLike, method: str, params: dict[str, Any]
+    y_true: ArrayLike,
+    y_prob: ArrayLike,
+    groups: ArrayLike,
+    y_prob_new: ArrayLike | None,
+    clusters_new: ArrayLike | None,
+    params: dict[str, Any],
 ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
-    check_parameter("method", method, METHODS)
     report = environment_report(y_true, y_prob, groups=groups, **params)
     if len(report) < MIN_ENVIRONMENTS:
+        if y_prob_new is not None:
+            warn(
+                f"There is no forecast for y_prob_new: it takes {MIN_ENVIRONMENTS} known "
+                f"environments, and there are {len(report)}.",
+                EnvironmentWarning,
+            )
         return report, None
     shared = {name: params[name] for name in params.keys() - {"n_resamples", "random_state"}}
-    return report, environment_forecast(y_true, y_prob, groups=groups, method=method, **shared)
+    return report, environment_forecast(
+        y_true, y_prob, groups=groups, y_prob_new=y_prob_new, clusters_new=clusters_new, **shared
+    )
+
+
+def forecast_labels(forecast: pd.DataFrame | None) -> list[str]:
+    """The names of the two rows under the environments."""
+    if forecast is None:
+        return []
+    if "implied" in forecast:
+        return ["Typical with its scores", "New environment"]
+    return ["Typical environment", "Next environment"]
+
+
+def forecast_note(forecast: pd.DataFrame | None) -> str:
+    """What a reader of those rows must be told, or ""."""
+    if forecast is None or "outside" not in forecast or not forecast["outside"].any():
+        return ""
+    return "The new scores lie outside what the known environments show: this extrapolates."
 
 
 @dataclass(eq=False, repr=False)
@@ -113,42 +152,38 @@ class EnvironmentSummary(Saved):
     def __post_init__(self) -> None:
         self._measures()
 
-    def __getstate__(self) -> dict[str, Any]:
-        # As plain arrays, since skops cannot save a DataFrame.
-        state = super().__getstate__()
-        for key in ("report", "forecast"):
-            if (frame := state[key]) is not None:
-                columns = {name: column.to_numpy() for name, column in frame.items()}
-                state[key] = columns, frame.index.to_numpy(), frame.index.name
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+    @staticmethod
+    def _migrate(state: dict[str, Any], version: int) -> None:
         for key in ("report", "forecast"):
             if state[key] is not None:
                 columns, index, name = state[key]
-                setattr(self, key, pd.DataFrame(columns, pd.Index(index, name=name)))
+                state[key] = pd.DataFrame(columns, pd.Index(index, name=name))
 
     def to_frame(self) -> pd.DataFrame:
-        """Return the table of every environment as text, to export or to style."""
-        report, forecast = self.report, self.forecast
-        below = [] if forecast is None else ["Typical", "Next"]
+        """Return the table of every environment as text, to export or to style.
+
+        No spreadsheet takes any of it for a formula: a name such as ``=1+1`` gets a leading
+        apostrophe, and a cell that opens with a minus sign a leading space.
+        """
+        cells = self._cells().replace(r"^-(?=.*\[)", " -", regex=True)
+        return cells.rename(index=_spreadsheet_text, columns=_spreadsheet_text)
+
+    def _cells(self) -> pd.DataFrame:
+        report, forecast, below = self.report, self.forecast, forecast_labels(self.forecast)
         columns = {
             title: [f"{count:,}" for count in report[name]] + [""] * len(below)
             for name, title in (("n_samples", "Rows"), ("n_events", _printable(self.events_title)))
+            if name in report
         }
         for name in self._measures():
             cells = report.reindex(columns=[name, f"{name}_low", f"{name}_high"]).to_numpy(float)
-            digits, pooled = _digits(cells), []
+            has_units, pooled = name in _IN_TARGET_UNITS, []
+            style = _digits(cells, has_units), 1e15 if has_units else 1000
             if forecast is not None:
                 row = forecast.reindex([name]).iloc[0]
                 pooled = [row[["estimate", "low", "high"]], [np.nan, *row["new_low":"new_high"]]]
-            columns[TITLES[name]] = [_cell(each, digits) for each in [*cells, *pooled]]
-        names = [
-            *map(_printable, as_text(report.index)),
-            *(f"{each} environment" for each in below),
-        ]
-        return pd.DataFrame(columns, index=names)
+            columns[TITLES[name]] = [_cell(each, *style) for each in [*cells, *pooled]]
+        return pd.DataFrame(columns, index=[*map(_printable, as_text(report.index)), *below])
 
     def __repr__(self) -> str:
         table = self._shown()
@@ -160,24 +195,27 @@ class EnvironmentSummary(Saved):
             if self.forecast is not None:
                 lines.insert(-2, "-" * len(lines[0]))
             blocks.append("\n".join(lines))
-        return "\n\n".join(blocks)
+        return "\n\n".join(filter(None, [*blocks, forecast_note(self.forecast)]))
 
     def _repr_html_(self) -> str:
         # These classes keep MathJax 2 and 3 from typesetting a name between two "$".
         classes = ["tex2jax_ignore", "mathjax_ignore"]
         with pd.option_context("display.max_colwidth", None):
-            return self._shown().to_html(classes=classes, border=0).replace("$", "<span>$</span>")
+            table = self._shown().to_html(classes=classes, border=0).replace("$", "<span>$</span>")
+        note = forecast_note(self.forecast)
+        return f"<div>{table}<p>{note}</p></div>" if note else table
 
     def _measures(self) -> list[str]:
         default = [
             *_DEFAULT_MEASURES,
             *(name for name in _DEFAULT_DECISIONS if name in self.report),
         ]
+        default = list(NUMERIC) if "rmse" in self.report else default
         chosen = default if self.measures is None else self.measures
         return check_measures(chosen, "measures", self.report.columns)
 
     def _shown(self) -> pd.DataFrame:
-        table, n_sites = self.to_frame(), len(self.report)
+        table, n_sites = self._cells(), len(self.report)
         if n_sites <= _MAX_SHOWN:
             return table
         rest = pd.DataFrame("", [f"and {n_sites - _MAX_SHOWN:,} more"], table.columns)
@@ -198,16 +236,23 @@ def _printable(name: str) -> str:
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in name)
 
 
-def _digits(cells: np.ndarray) -> int:
+def _spreadsheet_text(text: str) -> str:
+    is_formula = re.match(r"\s*[=+\-@]", text) and not re.fullmatch(r"-[\d.]+", text)
+    return f"'{text}" if is_formula else text
+
+
+def _digits(cells: np.ndarray, has_units: bool) -> int:
     """Two decimals, or as many as it takes to tell the ends of the narrowest interval apart."""
     widths = cells[:, 2] - cells[:, 1]
     sizes = np.abs(cells[:, 0]) / 10 if np.isnan(widths).all() else widths
-    return min(max(-math.floor(np.log10(sizes[sizes > 0].min(initial=1))), 2), 4)
+    sizes = sizes[sizes > 0]
+    needed = -math.floor(np.log10(sizes.min())) if len(sizes) else 2
+    return min(max(needed + 1, 0), 12) if has_units else min(max(needed, 2), 4)
 
 
-def _cell(values: Iterable[float], digits: int) -> str:
+def _cell(values: Iterable[float], digits: int, largest: float) -> str:
     def number(value: float) -> str:
-        return f"{value:z.{digits}f}" if abs(value) < 1000 else f"{value:.0e}"
+        return f"{value:z.{digits}f}" if abs(value) < largest else f"{value:.0e}"
 
     estimate, low, high = values
     parts = [] if np.isnan(estimate) else [number(estimate)]

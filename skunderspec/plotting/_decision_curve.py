@@ -111,13 +111,11 @@ class DecisionCurveDisplay(FromEstimator):
         """
         check_parameter("standardized", standardized, BOOLEAN)
         check_parameter("confidence_level", confidence_level, number(0, 1, strict=True))
-        predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
-        predictions.warn_if_reversed(pos_label)
+        edges = () if thresholds is None else check_thresholds(thresholds, "thresholds")
+        predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label, edges)
         names, row_sets = environment_rows(groups, predictions.weights)
         _check_count(len(names), _MAX_PANELS)
-        if thresholds is None:
-            thresholds = usual_thresholds(predictions.forecasts())
-        grid = np.unique(check_thresholds(thresholds, "thresholds"))
+        grid = np.unique(usual_thresholds(predictions.forecasts()) if thresholds is None else edges)
         z = norm.ppf((1 + confidence_level) / 2)
         sites = (predictions.take(rows).forecasts() for rows in row_sets)
         curves = pd.concat(

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy.stats import norm
 
 from skunderspec._parameters import AUTO, BOOLEAN, check_parameter, integer, number, one_of
-from skunderspec.metrics._binned import check_bins
+from skunderspec.metrics._binned import bin_edges, check_bins
 from skunderspec.metrics._environments import environment_rows
 from skunderspec.metrics._predictions import check_predictions
 from skunderspec.plotting import _canvas
@@ -145,8 +145,8 @@ class ReliabilityDisplay(FromEstimator):
         check_parameter("n_bins", n_bins, AUTO | integer(1))
         check_bins(1 if isinstance(n_bins, str) else n_bins, strategy)
         check_parameter("confidence_level", confidence_level, number(0, 1, strict=True))
-        predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label)
-        predictions.warn_if_reversed(pos_label)
+        edges = () if isinstance(n_bins, str) else bin_edges(n_bins, strategy)
+        predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label, edges)
         names, row_sets = environment_rows(groups, predictions.weights)
         sites = [predictions.take(rows).forecasts() for rows in row_sets]
         z = norm.ppf((1 + confidence_level) / 2)

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from textwrap import fill
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
+from sklearn.base import is_regressor
 
 from skunderspec._parameters import NONE, check_parameter, one_of
-from skunderspec.metrics._measures import TITLES, check_measures
-from skunderspec.metrics._summary import report_and_forecast
+from skunderspec._rows import count_rows
+from skunderspec._validation import encode_groups
+from skunderspec.metrics._measures import IF_CALIBRATED, TITLES, check_measures
+from skunderspec.metrics._summary import forecast_labels, forecast_note, report_and_forecast
 from skunderspec.plotting import _canvas
-from skunderspec.plotting._from_estimator import FromEstimator
 
-_IF_CALIBRATED = {"observed_expected": 1, "slope": 1, "intercept": 0, "ece": 0}
 _DEFAULT_METRICS = ("observed_expected", "slope", "ece", "auc")
+_NUMERIC_METRICS = ("rmse", "bias", "slope", "r2")
 _MAX_ROWS = 500
 _SUMMARY_ROWS = np.array([0.3, 1.3])  # below the last environment's: typical, next
 
 
-class EnvironmentReportDisplay(FromEstimator):
+class EnvironmentReportDisplay:
     """Forest plot of an :func:`~skunderspec.metrics.environment_report`, above its forecast.
 
     An interval that excludes a calibrated model's value is red; by chance, one in twenty is.
-    Under the environments, a diamond spans the interval of the typical one, and a bar that of
-    the next.
+    For the ECE that value is a tick of the environment's own. Under the environments, a diamond
+    spans the interval of the typical one, and a bar that of the next.
 
     Parameters
     ----------
@@ -52,9 +55,9 @@ class EnvironmentReportDisplay(FromEstimator):
     >>> y = rng.uniform(size=3000) < risk**2
     >>> display = EnvironmentReportDisplay.from_predictions(y, risk, groups=groups, random_state=0)
     >>> display.forecast.loc["observed_expected", ["estimate", "new_low", "new_high"]].round(2)
-    estimate    0.66
-    new_low     0.56
-    new_high    0.77
+    estimate    0.65
+    new_low     0.54
+    new_high    0.79
     Name: observed_expected, dtype: float64
     """
 
@@ -65,15 +68,56 @@ class EnvironmentReportDisplay(FromEstimator):
         self.forecast = forecast
 
     @classmethod
+    def from_estimator(
+        cls,
+        estimator: Any,
+        X: Any,
+        y: ArrayLike,
+        *,
+        groups: ArrayLike,
+        X_new: Any = None,
+        **options: Any,
+    ) -> Self:
+        """Compute and plot the report of a fitted model.
+
+        Parameters
+        ----------
+        estimator : classifier or regressor
+            Fitted. A classifier needs ``predict_proba``.
+        X : array-like of shape (n_samples, ...)
+            Rows that the model was not trained on.
+        y : array-like of shape (n_samples,)
+            Their labels or targets.
+        groups : array-like of shape (n_samples,)
+            Their environments.
+        X_new : array-like of shape (n_new, ...), default=None
+            Unlabeled rows of a new environment, which the forecast is then for.
+        **options
+            Passed to :meth:`from_predictions`.
+
+        Returns
+        -------
+        EnvironmentReportDisplay
+        """
+        if not hasattr(estimator, "predict_proba") and is_regressor(estimator):
+            predict, options = estimator.predict, {"task": "regression", **options}
+        else:
+            predict, options = estimator.predict_proba, {"labels": estimator.classes_, **options}
+        if X_new is not None:
+            options["y_prob_new"] = predict(X_new)
+        return cls.from_predictions(y, predict(X), groups=groups, **options)
+
+    @classmethod
     def from_predictions(
         cls,
         y_true: ArrayLike,
         y_prob: ArrayLike,
         *,
         groups: ArrayLike,
-        metrics: str | Sequence[str] = _DEFAULT_METRICS,
+        y_prob_new: ArrayLike | None = None,
+        clusters_new: ArrayLike | None = None,
+        metrics: str | Sequence[str] | None = None,
         sort_by: str | None = None,
-        method: str = "reml",
         ax: Any = None,
         **report_params: Any,
     ) -> Self:
@@ -82,17 +126,20 @@ class EnvironmentReportDisplay(FromEstimator):
         Parameters
         ----------
         y_true : array-like of shape (n_samples,)
-            The labels, of any type.
+            The labels, of any type, or a numeric target.
         y_prob : array-like of shape (n_samples,) or (n_samples, n_classes)
-            The probability of the positive class, or of every class.
+            The probability of the positive class, or of every class, or numeric predictions.
         groups : array-like of shape (n_samples,)
-            Each row's environment.
-        metrics : str or sequence of str, default=("observed_expected", "slope", "ece", "auc")
-            The report's estimates to draw, a panel each.
+            Each row's environment, of which there may be 500.
+        y_prob_new : array-like of shape (n_new,) or (n_new, n_classes), default=None
+            The model's output on unlabeled rows of a new environment, which the forecast is for.
+        clusters_new : array-like of shape (n_new,), default=None
+            Labels such as patient ids, if those rows are not independent.
+        metrics : str or sequence of str, default=None
+            The report's estimates to draw, a panel each. By default "observed_expected", "slope",
+            "ece" and "auc", or for a numeric target "rmse", "bias", "slope" and "r2".
         sort_by : str, default=None
             A column of the report to order the environments by.
-        method : {"reml", "bayes"}, default="reml"
-            Passed to :func:`~skunderspec.metrics.environment_forecast`.
         ax : Axes or array-like of Axes, default=None
             One per metric. By default a new figure.
         **report_params
@@ -102,16 +149,22 @@ class EnvironmentReportDisplay(FromEstimator):
         -------
         EnvironmentReportDisplay
         """
-        _canvas.pyplot()  # before the long computation
-        metrics = check_measures(metrics, "metrics")
-        tables = report_and_forecast(y_true, y_prob, groups, method, report_params)
+        # What would stop the plot is found before the long computation.
+        _canvas.pyplot()
+        if metrics is not None:
+            check_measures(metrics, "metrics")
+        if groups is not None:
+            _check_count(len(encode_groups(groups, count_rows(y_true)).names))
+        tables = report_and_forecast(
+            y_true, y_prob, groups, y_prob_new, clusters_new, report_params
+        )
         return cls(*tables).plot(ax=ax, metrics=metrics, sort_by=sort_by)
 
     def plot(
         self,
         ax: Any = None,
         *,
-        metrics: str | Sequence[str] = _DEFAULT_METRICS,
+        metrics: str | Sequence[str] | None = None,
         sort_by: str | None = None,
     ) -> Self:
         """Draw the report.
@@ -120,8 +173,9 @@ class EnvironmentReportDisplay(FromEstimator):
         ----------
         ax : Axes or array-like of Axes, default=None
             One per metric. By default a new figure.
-        metrics : str or sequence of str, default=("observed_expected", "slope", "ece", "auc")
-            The report's estimates to draw, a panel each.
+        metrics : str or sequence of str, default=None
+            The report's estimates to draw, a panel each. By default "observed_expected", "slope",
+            "ece" and "auc", or for a numeric target "rmse", "bias", "slope" and "r2".
         sort_by : str, default=None
             A column of the report to order the environments by.
 
@@ -130,23 +184,25 @@ class EnvironmentReportDisplay(FromEstimator):
         EnvironmentReportDisplay
             This display.
         """
+        if metrics is None:
+            metrics = _NUMERIC_METRICS if "rmse" in self.report else _DEFAULT_METRICS
         metrics = check_measures(metrics, "metrics", self.report.columns)
         check_parameter("sort_by", sort_by, NONE | one_of(*self.report.columns))
         report = self.report if sort_by is None else self.report.sort_values(sort_by)
-        if len(report) > _MAX_ROWS:
-            raise ValueError(
-                f"The report has {len(report):,} environments, and a plot holds {_MAX_ROWS}. Pass "
-                "some of its rows, such as report.nlargest(50, 'ece')."
-            )
+        _check_count(len(report))
         names = _canvas.as_text(report.index)
         row_height = 0.3 if len(report) <= 20 else 0.19
-        below = [] if self.forecast is None else ["Typical environment", "Next environment"]
+        below = forecast_labels(self.forecast)
         width = 2.1 + 0.07 * max(map(len, names + below)) / len(metrics)
         height = 0.6 + row_height * (len(report) + 1.2 * len(below))
         axes = _canvas.panel_grid(ax, len(metrics), len(metrics), (width, height))
         entries: dict[str, Any] = {}
         for panel, metric in zip(axes, metrics, strict=True):
-            pooled = None if self.forecast is None else self.forecast.reindex([metric]).iloc[0]
+            pooled = (
+                None
+                if self.forecast is None
+                else self.forecast.reindex([metric]).iloc[0, :5].astype(float)
+            )
             entries |= _draw_forest(panel, report, metric, pooled)
         axes[0].set_yticks(range(len(report)), names, size="small", **_canvas.AS_TYPED)
         if below:
@@ -155,6 +211,14 @@ class EnvironmentReportDisplay(FromEstimator):
         margin = {"transform": axes[-1].get_yaxis_transform(), "va": "center", "color": "0.35"}
         for row, count in enumerate(report["n_samples"]):
             axes[-1].text(1.03, row, f"n = {count:,}", size="x-small", **margin)
+        if note := forecast_note(self.forecast):
+            # As a label, so that the layout leaves it a line. It runs on under the other panels.
+            axes[0].set_xlabel(
+                note if len(axes) > 2 else fill(note, 38),
+                loc="left",
+                size="small",
+                color=_canvas.ALERT,
+            )
         self.ax_, self.figure_ = axes, axes[0].figure
         if entries and ax is None:
             pairs = [(handle, label) for label, handle in entries.items()]
@@ -164,30 +228,41 @@ class EnvironmentReportDisplay(FromEstimator):
         return self
 
 
+def _check_count(n_environments: int) -> None:
+    if n_environments > _MAX_ROWS:
+        raise ValueError(
+            f"There are {n_environments:,} environments, and a plot holds {_MAX_ROWS}. Pass some "
+            "rows of environment_report to EnvironmentReportDisplay, such as report.head(50)."
+        )
+
+
 def _draw_forest(
     ax: Any, report: pd.DataFrame, metric: str, pooled: pd.Series | None
 ) -> dict[str, Any]:
     """Draw one metric, and return what the legend should explain."""
     columns = [metric, f"{metric}_low", f"{metric}_high", f"{metric}_noise_floor"]
     estimate, low, high, floor = report.reindex(columns=columns).to_numpy(dtype=float).T
-    rows, ideal = np.arange(len(report)), _IF_CALIBRATED.get(metric, np.nan)
-    wanted = np.r_[low, high, [] if pooled is None else pooled["low":"new_high"]]
-    left, right = _limits(np.r_[estimate, ideal, floor], wanted, high - low)
+    rows, ideal = np.arange(len(report)), IF_CALIBRATED.get(metric, np.nan)
+    forecast = np.full(5, np.nan) if pooled is None else pooled.to_numpy()
+    points = np.r_[estimate, ideal, floor, forecast[0]]
+    left, right = _limits(points, np.r_[low, high, forecast], high - low)
     for row in rows[::2]:
         ax.axhspan(row - 0.5, row + 0.5, color="0.955", linewidth=0, zorder=0)
 
     entries = {}
-    if metric in _IF_CALIBRATED:
+    if metric == "ece":  # what a calibrated model shows depends on the site
+        ideal = floor
+    elif metric in IF_CALIBRATED:
         entries["calibrated"] = ax.axvline(ideal, **_canvas.GUIDE_LINE)
-    excludes = (low > ideal) | (high < ideal)
+    excludes = (low > ideal) | ((high < ideal) & (metric != "ece"))
     for chosen, colour in ((~excludes, "C0"), (excludes, _canvas.ALERT)):
         ends = low[chosen].clip(left, right), high[chosen].clip(left, right)
         ax.hlines(rows[chosen], *ends, color=colour, linewidth=1.3)
         (points,) = ax.plot(estimate[chosen], rows[chosen], "s", color=colour, markersize=4)
     if excludes.any():
-        entries["interval excludes it"] = points
+        entries["interval excludes calibration"] = points
     if not np.isnan(floor).all():
-        (entries["ECE of a perfect model"],) = ax.plot(floor, rows, "k|", markersize=8)
+        (entries["ECE if calibrated"],) = ax.plot(floor, rows, "k|", markersize=8)
     for row in rows[np.isnan(estimate)]:
         _write_undefined(ax, right, row)
 
@@ -205,7 +280,9 @@ def _draw_forest(
 def _draw_forecast(ax: Any, pooled: pd.Series, n_sites: int) -> None:
     (left, right), (typical, following) = ax.get_xlim(), n_sites + _SUMMARY_ROWS
     ax.axhline(n_sites - 0.35, color="0.7", linewidth=0.6)
-    corners = pooled[["low", "estimate", "high", "estimate"]]
+    corners = pooled[["low", "estimate", "high", "estimate"]].clip(
+        2 * left - right, 2 * right - left
+    )
     ax.fill(corners, typical + np.array([0, -0.3, 0, 0.3]), color="0.15", linewidth=0.5)
     ends = pooled[["new_low", "new_high"]]
     ax.hlines(following, *ends.clip(left, right), color="0.15", linewidth=3)

@@ -146,6 +146,8 @@ def test_saturated_probabilities_give_finite_fits():
     assert calibration_slope(y, p) == pytest.approx(np.log(3) / 20)
     with pytest.warns(UserWarning, match="0 or 1 in 8 of 8 rows, and wrong in 2|undefined"):
         assert np.isnan(calibration_slope(y, p.round()))
+    with pytest.warns(UserWarning, match="holds predicted labels"):
+        assert np.isnan(calibration_intercept(y, p.round()))
     assert calibration_intercept([0, 1], [0.0, 0.0]) == pytest.approx(36, rel=0.01)
 
 

@@ -68,9 +68,3 @@ def test_the_report_at_a_threshold_matches_scikit_learn_and_a_plain_bootstrap():
     draws = [measures(counts) for counts in rng.multinomial(500, np.full(500, 0.002), 400)]
     ends = [row[[f"{name}_{end}" for name in names]] for end in ("low", "high")]
     np.testing.assert_allclose(ends, np.quantile(draws, [0.025, 0.975], axis=0), atol=0.015)
-
-
-def test_a_risk_of_the_first_class_draws_a_warning():
-    p = np.linspace(0, 1, 100)
-    with pytest.warns(UserWarning, match="higher for the other class"):
-        net_benefit(np.where(p > 0.5, "disease", "healthy"), p, threshold=0.2)

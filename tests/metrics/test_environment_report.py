@@ -172,11 +172,3 @@ def test_predicted_labels_in_place_of_probabilities_draw_a_warning():
     y, predicted = np.random.default_rng(0).integers(2, size=(2, 200))
     with pytest.warns(UserWarning, match="predict_proba, not of predict"):
         report(y, predicted, groups=np.arange(200) % 2, n_resamples=0)
-
-
-def test_a_risk_of_the_first_class_draws_a_warning_until_it_is_named(recwarn):
-    labels = np.where(Y, "disease", "healthy")
-    report(labels, P, groups=SITES, pos_label="disease")
-    assert not recwarn
-    with pytest.warns(UserWarning, match="higher for the other class"):
-        report(labels, P, groups=SITES)

@@ -4,6 +4,7 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.special import expit, logit
 from sklearn import metrics as sk
 from sklearn.base import clone
 from sklearn.linear_model import LinearRegression, LogisticRegression
@@ -189,13 +190,15 @@ def test_a_slope_given_as_a_function_is_ranked_alike_unless_told_otherwise():
 
 
 @pytest.mark.usefixtures("routing")
-def test_a_site_with_no_events_is_the_worst_but_ranks_no_model():
-    y, rest = np.where(SITES == "a", "no", Y), SITES != "a"
+def test_a_site_with_no_events_or_no_treated_rows_is_the_worst():
+    y, at_a = np.where(SITES == "a", "no", Y), P[SITES == "a"]
     assert environment_score(y, P, groups=SITES, metric="observed_expected") == 0
-    scorer = make_environment_scorer("observed_expected")
-    with pytest.warns(EnvironmentWarning, match="undefined in environment 'a'"):
-        score = scorer(MODEL, X, y, groups=SITES)
-    assert score == scorer(MODEL, X[rest], y[rest], groups=SITES[rest])
+    score = make_environment_scorer("observed_expected")(MODEL, X, y, groups=SITES)
+    assert score == pytest.approx(np.log(0.5 / at_a.sum()))
+    shift = environment_score(y, P, groups=SITES, metric="intercept")
+    assert expit(logit(at_a) + shift).sum() == pytest.approx(0.5, rel=0.05)
+    timid = np.where(SITES == "a", P / 10, P)
+    assert environment_score(Y, timid, groups=SITES, metric="ppv", threshold=0.5) == 0
 
 
 @pytest.mark.usefixtures("routing")

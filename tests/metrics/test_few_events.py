@@ -45,8 +45,7 @@ def test_separated_rows():
     interval = intervals(RISKS > 0.5, RISKS)
     assert interval("accuracy") == pytest.approx((0.884, 1), abs=5e-4)
     assert interval("auc") == pytest.approx((0.865, 1), abs=0.005)
-    with pytest.warns(UserWarning, match="higher for the other class"):
-        assert intervals(RISKS < 0.5, RISKS)("auc") == pytest.approx((0, 0.135), abs=0.005)
+    assert intervals(RISKS < 0.5, RISKS)("auc") == pytest.approx((0, 0.135), abs=0.005)
 
 
 def test_several_classes_that_are_always_right():

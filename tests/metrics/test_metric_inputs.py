@@ -77,6 +77,57 @@ def test_the_positive_class_can_be_named(metric):
     np.testing.assert_allclose(metric(y, np.c_[1 - P, P], labels=["well", "ill"]), expected)
 
 
+@every_metric
+def test_a_risk_of_the_first_class_is_refused_until_it_is_named(metric):
+    for names in (["well", "ill"], [2, 1]):
+        with pytest.raises(ValueError, match=r"seem to be another's.*pos_label"):
+            metric(np.array(names)[Y], P)
+
+
+def test_a_reversed_model_of_a_known_class_is_measured_as_it_is():
+    expected = ece(Y, 1 - P)
+    assert expected > 0.3
+    assert ece(np.array(["ill", "well"])[Y], 1 - P, pos_label="well") == expected
+    assert ece(np.array(["ill", "well"])[Y], pd.Series(1 - P, name="well")) == expected
+
+
+@every_metric
+def test_the_scale_of_the_weights_does_not_matter(metric):
+    weights = 1 + np.arange(120) % 5
+    small, large = (metric(Y, P, sample_weight=weights * scale) for scale in (1e-9, 1e9))
+    np.testing.assert_allclose(small, large, rtol=1e-5, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "narrow",
+    [
+        lambda p: p.astype(np.float32),
+        lambda p: p.astype(np.float32).tolist(),
+        lambda p: p.astype(np.float16),
+        lambda p: pd.DataFrame(np.c_[1 - p, p].astype(np.float16)),
+        lambda p: torch.tensor(p, dtype=torch.bfloat16),
+    ],
+)
+def test_a_risk_of_low_precision_reaches_the_edge_that_it_stands_for(narrow):
+    y, one = np.r_[np.arange(100) < 75, np.arange(100) < 55], np.zeros(200)
+    for risks in ([0.6, 0.7], [0.0, 0.1], [0.8, 0.9]):
+        p, options = np.repeat(risks, 100), {"threshold": risks[1]}
+        for metric in (
+            partial(ece, n_bins=10),
+            partial(metrics.net_benefit, **options),
+            partial(metrics.environment_score, groups=one, n_bins=10),
+            partial(metrics.environment_score, groups=one, metric="sensitivity", **options),
+        ):
+            assert metric(y, narrow(p)) == pytest.approx(metric(y, p), abs=0.002)
+    p = narrow(np.repeat([0.6, 0.7], 100))
+    row = metrics.environment_report(y, p, groups=one, n_bins=10, threshold=0.7, n_resamples=0)
+    assert row[["ece", "ppv"]].iloc[0].tolist() == pytest.approx([0.15, 0.55], abs=0.002)
+
+
+def test_a_bin_holds_its_lower_edge_though_the_product_rounds_down():
+    assert ece([1, 0], [0.28, 0.29], n_bins=100) == pytest.approx((0.72 + 0.29) / 2)
+
+
 @pytest.mark.parametrize("metric", ESTIMATES.values(), ids=ESTIMATES)
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_integer_weights_equal_repeated_rows(metric, n_classes):
@@ -126,7 +177,7 @@ def test_bad_input_is_named(metric, y, p, options, message):
         ("worst auc", "metric", "ace"),
         ("report", "confidence_level", 95),
         ("report", "threshold", 1),
-        ("forecast", "method", "dl"),
+        ("forecast", "task", "numeric"),
         ("forecast", "confidence_level", 0),
         ("net benefit", "prevalence", 1),
         ("net benefit", "standardized", "yes"),
@@ -152,8 +203,8 @@ def test_one_class_is_enough_when_it_is_clear_which():
 def test_a_class_may_be_absent():
     p = [[0.6, 0.3, 0.1], [0.1, 0.1, 0.8]]
     assert ece([0, 2], p) == ece(["a", "c"], p, labels=["a", "b", "c"]) == pytest.approx(0.3)
-    with pytest.warns(UserWarning, match="taken as positions"):
-        assert ece([1, 2], p) == pytest.approx(0.4)
+    with pytest.raises(ValueError, match="from 0 or from 1"):
+        ece([1, 2], p)
     with pytest.raises(ValueError, match=r"labels=estimator\.classes_"):
         ece(["a", "c"], p)
 

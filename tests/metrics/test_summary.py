@@ -1,3 +1,4 @@
+import csv
 from functools import partial
 from xml.etree import ElementTree
 
@@ -20,10 +21,10 @@ summarize = partial(environment_summary, Y, P, n_resamples=20, random_state=0)
 
 def test_the_cells_are_those_of_the_report_and_the_forecast(monkeypatch):
     monkeypatch.setenv("COLUMNS", "80")
-    summary = summarize(groups=SITES, threshold=0.3, method="bayes", confidence_level=0.9)
+    summary = summarize(groups=SITES, threshold=0.3, confidence_level=0.9)
     options = {"groups": SITES, "threshold": 0.3, "confidence_level": 0.9}
     site = environment_report(Y, P, n_resamples=20, random_state=0, **options).loc[2]
-    pooled = environment_forecast(Y, P, method="bayes", **options).loc["ppv"]
+    pooled = environment_forecast(Y, P, **options).loc["ppv"]
     assert summary.to_frame()["PPV"].tolist()[2::2] == [
         "{ppv:.2f} [{ppv_low:.2f}, {ppv_high:.2f}]".format(**site),
         "{estimate:.2f} [{low:.2f}, {high:.2f}]".format(**pooled),
@@ -42,6 +43,18 @@ def test_names_stay_text():
     page = ElementTree.fromstring(summary._repr_html_())
     assert {name.strip() for name in names} <= {"".join(th.itertext()) for th in page.iter("th")}
     assert not any(text.count("$") > 1 for text in page.itertext())
+
+
+def test_no_exported_cell_is_a_formula():
+    names = np.array(["=1+1", "+cmd|x", " @SUM(A1)", "-2"])
+    y = pd.Series(np.where(Y, "=yes", "=no"))
+    summary = environment_summary(
+        y, P**0.5, groups=names[SITES], measures="intercept", n_resamples=20
+    )
+    cells = [cell for row in csv.reader(summary.to_frame().to_csv().splitlines()) for cell in row]
+    assert [cell for cell in cells if cell.startswith(tuple("=+-@"))] == ["-2"]
+    assert {"'=1+1", "'+cmd|x", "' @SUM(A1)"} <= set(cells)
+    assert "\n=1+1 " in repr(summary)
 
 
 def test_small_values_get_more_digits_and_unknown_ones_a_word():
@@ -67,8 +80,8 @@ def test_mistakes_are_named():
         summarize(groups=SITES, measures="ppv")
     with pytest.raises(ValueError, match="Each of measures must be"):
         summarize(groups=SITES, measures=["f1"])
-    with pytest.raises(ValueError, match="method must be"):
-        summarize(groups=SITES % 2, method="dl")
+    with pytest.raises(ValueError, match="no rmse, because it is of classes"):
+        summarize(groups=SITES, measures="rmse")
 
 
 def test_the_heading_says_what_an_event_is():

@@ -1,0 +1,163 @@
+"""From what each known site shows, and any scores of a new one, to the forecast's table."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from skunderspec.metrics._decisions import is_treated
+from skunderspec.metrics._implied import imply
+from skunderspec.metrics._measures import IF_CALIBRATED
+from skunderspec.metrics._new_site import CaseMix
+from skunderspec.metrics._pooling import Pooled, pool
+from skunderspec.metrics._scales import NUMERIC_SCALES, Estimate, Scale, class_scales, likelihood
+from skunderspec.metrics._site import NumericSite, Site
+from skunderspec.metrics._site_estimates import (
+    class_estimates,
+    numeric_estimates,
+    off_the_edge,
+    relative_estimates,
+)
+
+
+class Scores(NamedTuple):
+    """What a site's scores show without its labels."""
+
+    case_mix: CaseMix
+    mean: float
+    treated: float  # the share that reaches the threshold
+
+
+class KnownSite(NamedTuple):
+    estimates: dict[str, Estimate]
+    relative: dict[str, Estimate]  # to the values that the scores imply, if those were asked for
+    scores: Scores
+    scales: dict[str, Scale]
+
+
+class NewSite(NamedTuple):
+    implied: dict[str, tuple[float, float]]  # each value, and its sampling variance
+    scores: Scores
+    n_units: int
+
+
+def describe_known(site: Site | NumericSite, with_implied: bool) -> KnownSite:
+    predictions, threshold = site.sample.predictions, site.settings.threshold
+    weights, is_numeric = predictions.weights, isinstance(site, NumericSite)
+    scores = _describe_scores(predictions.scores(), weights, threshold, is_numeric)
+    if isinstance(site, NumericSite):
+        return KnownSite(numeric_estimates(site), {}, scores, NUMERIC_SCALES)
+    scales = class_scales(site.sample.predictions.is_binary, threshold)
+    estimates = class_estimates(site)
+    implied = (
+        imply(site.sample.predictions.probabilities, weights, threshold) if with_implied else {}
+    )
+    return KnownSite(
+        estimates, relative_estimates(site, estimates, implied, scales), scores, scales
+    )
+
+
+def describe_new(
+    predictions: np.ndarray, units: np.ndarray, threshold: float | None, is_numeric: bool
+) -> NewSite:
+    weights, n_units = np.ones(len(predictions)), int(units.max()) + 1
+    found = {} if is_numeric else imply(predictions, weights, threshold)
+    implied = {
+        name: (value, np.sum(np.bincount(units, influences) ** 2) * n_units / (n_units - 1))
+        for name, (value, influences) in found.items()
+    }
+    top = predictions if predictions.ndim == 1 else predictions.max(axis=1)
+    return NewSite(implied, _describe_scores(top, weights, threshold, is_numeric), n_units)
+
+
+def _describe_scores(
+    scores: np.ndarray, weights: np.ndarray, threshold: float | None, is_numeric: bool
+) -> Scores:
+    treated = 0 if threshold is None else np.average(is_treated(scores, threshold), weights=weights)
+    return Scores(
+        CaseMix.of(scores, weights, is_numeric), np.average(scores, weights=weights), treated
+    )
+
+
+def combine_sites(
+    sites: Sequence[KnownSite],
+    confidence_level: float,
+    threshold: float | None = None,
+    new: NewSite | None = None,
+) -> pd.DataFrame:
+    """A row for each measure. With ``new`` it is for a site with those scores."""
+    scales = sites[0].scales
+    if new is not None and "r2" in scales:
+        sites, new = _imply_r2(sites, new)
+    table = {
+        name: _pool_measure(name, sites, scales[name], confidence_level, new)
+        for name in sites[0].estimates
+    }
+    if "ece" in table:
+        scores = [site.scores for site in sites] if new is None else [new.scores]
+        table["ece"] = _bound_ece(table, np.median([each.mean for each in scores]))
+        del table["ece_beyond_noise"]
+        if threshold is not None:
+            treated = np.median([each.treated for each in scores])
+            table["net_benefit"] = _bound_net_benefit(table, treated, threshold)
+    frame = pd.DataFrame(list(table.values()), pd.Index(list(table), name="measure"), dtype=float)
+    if new is not None:
+        implied = IF_CALIBRATED | {name: value for name, (value, _) in new.implied.items()}
+        frame["implied"] = pd.Series(implied)
+    return frame
+
+
+def _pool_measure(
+    name: str, sites: Sequence[KnownSite], scale: Scale, level: float, new: NewSite | None
+) -> Pooled:
+    estimates, shift, shift_variance = [site.estimates[name] for site in sites], 0.0, 0.0
+    if new is not None and name in new.implied and np.isfinite(new.implied[name][0]):
+        value, variance = new.implied[name]
+        inner = off_the_edge(value, scale, new.n_units)
+        estimates, shift = [site.relative[name] for site in sites], scale.apply(inner)
+        # Half a row, whose log has a variance of 2, stands in at an edge.
+        shift_variance = variance / scale.slope(inner) ** 2 if inner == value else 2
+    *ends, tau, i2 = pool(likelihood(estimates, scale), level, shift_variance)
+    return Pooled._make([*scale.undo(np.add(ends, shift)), tau, i2])
+
+
+def _imply_r2(sites: Sequence[KnownSite], new: NewSite) -> tuple[list[KnownSite], NewSite]:
+    """Predictions say nothing of their errors, but the more they vary, the more they explain."""
+    errors = np.median([site.estimates["rmse"].value ** 2 for site in sites])
+    if not errors:
+        return list(sites), new
+
+    def implied(scores: Scores) -> float:
+        return 1 - errors / (errors + scores.case_mix.deviation**2)
+
+    known = [
+        site._replace(
+            relative={"r2": site.estimates["r2"]._replace(offset=np.log1p(-implied(site.scores)))}
+        )
+        for site in sites
+    ]
+    r2 = implied(new.scores)
+    return known, new._replace(implied={"r2": (r2, 2 * (r2 * (1 - r2)) ** 2 / (new.n_units - 1))})
+
+
+def _bound_ece(table: dict[str, Pooled], mean_score: float) -> Pooled:
+    """Noise only adds to an ECE, and it is at least the gap between observed and expected.
+
+    That gap has the long tail of rare events, which a normal distribution lacks.
+    """
+    ece, least, ratio = table["ece"], table["ece_beyond_noise"], table["observed_expected"]
+    return ece._replace(
+        low=min(ece.low, least.low),
+        new_low=min(ece.new_low, least.new_low),
+        new_high=max(ece.new_high, min(mean_score * (ratio.new_high - 1), 1 - mean_score)),
+    )
+
+
+def _bound_net_benefit(table: dict[str, Pooled], treated: float, threshold: float) -> Pooled:
+    """Given the share that is treated, the PPV fixes the net benefit, and has its long tail."""
+    benefit, ppv = table["net_benefit"], table["ppv"]
+    low, high = treated * (np.array([ppv.new_low, ppv.new_high]) - threshold) / (1 - threshold)
+    return benefit._replace(new_low=min(benefit.new_low, low), new_high=max(benefit.new_high, high))
