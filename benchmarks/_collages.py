@@ -10,12 +10,13 @@ from skunderspec._nn.scaling import fit_scaling
 from skunderspec._nn.settings import Settings
 from skunderspec._nn.training import Objective, Trainer
 from skunderspec.datasets import fetch_collages
-from skunderspec.diversity._constraints import build_objective
-from skunderspec.diversity._cues import Finding, RowSample
+from skunderspec.diversity._algorithm import make_objective
+from skunderspec.diversity._cues import Finding
+from skunderspec.diversity._manifold import fit_manifold
 from skunderspec.diversity._members import Members
-from skunderspec.diversity._objective import unconstrained
 from skunderspec.diversity._plan import MemberPlan, Request, make_plan
-from skunderspec.diversity._task import MemberTask
+from skunderspec.diversity._sample import RowSample
+from skunderspec.diversity._task import MemberTask, unconstrained
 from skunderspec.diversity._unlabeled import Unlabeled
 
 
@@ -41,9 +42,9 @@ def cosine_objective(
     unlabeled = None
     if X_unlabeled is not None:
         unlabeled = Unlabeled.split(X_unlabeled, task.trainer.generator, np.zeros(0))
-    sample = RowSample.draw(task, unlabeled, task.statistics)
+    sample = RowSample.draw(task, unlabeled)
     plan = make_plan(request, task, sample, Finding())
-    return plan, build_objective(request, plan, task, sample, unlabeled)
+    return plan, make_objective(plan, task, fit_manifold(request, plan, task, sample))
 
 
 def accuracies(members: Members, X_sets: list, y_sets: list) -> np.ndarray:

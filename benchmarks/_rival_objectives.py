@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from skunderspec._nn.batching import Batch
-from skunderspec.diversity._objective import fit_terms
 from skunderspec.diversity._stacks import Networks
+from skunderspec.diversity._task import fit_terms
 
 Terms = dict[str, Tensor]
 

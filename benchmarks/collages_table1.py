@@ -19,11 +19,9 @@ from benchmarks import _rival_objectives as rivals
 from benchmarks._collages import accuracies, cosine_objective, real_collages, task_for, upper_bound
 from benchmarks._report import mean_and_error, show
 from skunderspec import ManifoldProjector
-from skunderspec.diversity._masks import find_masks
-from skunderspec.diversity._objective import DiversityObjective, unconstrained
+from skunderspec.diversity._algorithm import DiversityObjective, find_masks
 from skunderspec.diversity._stacks import Networks
-from skunderspec.diversity._task import MemberTask
-from skunderspec.losses import GradientCosineLoss
+from skunderspec.diversity._task import MemberTask, unconstrained
 
 SEEDS, N_MEMBERS, N_COMPONENTS, N_MERGES = range(100, 103), 8, 24, 3
 TRAINING = {"max_iter": 1500, "batch_size": 128}
@@ -35,7 +33,7 @@ RIVALS = {
     "gradient L1": partial(rivals.gradient_norm, weight=0.001, power=1),
     "gradient L2": partial(rivals.gradient_norm, weight=1, power=2),
     "input dropout": partial(rivals.input_dropout, ratio=0.9),
-    "cosine": DiversityObjective(GradientCosineLoss(), 100),
+    "cosine": DiversityObjective(100),
     "dot product": partial(rivals.dot_products, weight=100),
 }
 Rows = Iterator[tuple[str, np.ndarray]]

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.optimize import nnls
+from scipy.special import logit
 
 from skunderspec._saving import stored
-from skunderspec.diversity._members import offsets_towards, to_probabilities
+from skunderspec.diversity._members import class_probabilities
 
 _ACCURACY_SLACK = 0.002
 
@@ -21,7 +22,7 @@ class Combination:
     baseline_share: float = 0.0
 
     def probabilities(self, member_logits: np.ndarray) -> np.ndarray:
-        return to_probabilities(np.tensordot(self.weights, member_logits, 1) + self.intercept)
+        return class_probabilities(np.tensordot(self.weights, member_logits, 1) + self.intercept)
 
     def mix(self, combined: np.ndarray, baseline: np.ndarray) -> np.ndarray:
         return (1 - self.baseline_share) * combined + self.baseline_share * baseline
@@ -38,7 +39,7 @@ def fit_combination(
     """
     shares = row_weights / row_weights.sum()
     stack = _imitate(member_logits, baseline_logits, shares)
-    combined, baseline = stack.probabilities(member_logits), to_probabilities(baseline_logits)
+    combined, baseline = stack.probabilities(member_logits), class_probabilities(baseline_logits)
     wanted = shares @ (baseline.argmax(axis=1) == y) - _ACCURACY_SLACK
     mixtures = (replace(stack, baseline_share=float(share)) for share in np.linspace(0, 1, 11))
     return next(
@@ -56,5 +57,15 @@ def _imitate(member_logits: np.ndarray, target: np.ndarray, shares: np.ndarray) 
     weights = nnls(columns[:, :-1], columns[:, -1])[0]
     intercept = means[-1] - weights @ means[:-1]
     combined = np.tensordot(weights, member_logits, 1) + intercept
-    rates = shares @ to_probabilities(target)
-    return Combination(weights, intercept + offsets_towards(rates, combined[None], shares)[0])
+    rates = shares @ class_probabilities(target)
+    return Combination(weights, intercept + _offsets_towards(rates, combined, shares))
+
+
+def _offsets_towards(rates: np.ndarray, logits: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """What to add to the logits, so that the mean probabilities are ``rates``."""
+    offsets, rates = np.zeros(logits.shape[1]), np.clip(rates, 1e-12, 1 - 1e-12)
+    for _ in range(10):
+        means = np.clip(shares @ class_probabilities(logits + offsets), 1e-12, 1 - 1e-12)
+        step = logit(rates) - logit(means) if len(rates) == 2 else np.log(rates / means)
+        offsets += step[-len(offsets) :]
+    return offsets

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from skunderspec._evidence import Check, checks_table
 from skunderspec._parameters import check_parameter, integer
 from skunderspec._saving import Saved
+from skunderspec.diversity._comparison import Comparison
 from skunderspec.diversity._features import Features
-from skunderspec.diversity._rivals import Comparison
 
 _N_NAMED, _N_PRINTED, _N_EXAMPLES = 3, 12, 12
 
@@ -78,6 +79,7 @@ class Diagnosis(Saved):
     judged: np.ndarray | None = None
     classes: Sequence[Any] = ()
     examples: np.ndarray | None = None
+    _checks: Sequence[Check] = ()
 
     @property
     def degree(self) -> int:
@@ -97,6 +99,11 @@ class Diagnosis(Saved):
             "relies on": [", ".join(names) for names in self.top_features()],
         }
         return pd.DataFrame(columns).rename_axis("member")
+
+    @property
+    def checks(self) -> pd.DataFrame:
+        """What each member had to show to be counted, and whether it did."""
+        return checks_table(self._checks)
 
     def top_features(self, n_features: int = _N_NAMED) -> list[list[str]]:
         """For each member, the names of up to ``n_features`` that it relies on, strongest first."""
@@ -160,9 +167,8 @@ class Diagnosis(Saved):
 
 
 def assess(
-    inside: np.ndarray,
-    baseline: np.ndarray,
-    y: np.ndarray,
+    comparison: Comparison,
+    baseline_score: float,
     outside: np.ndarray,
     *,
     is_unseen: np.ndarray,
@@ -172,14 +178,20 @@ def assess(
     feature_names: list[str],
     classes: list[Any],
 ) -> Diagnosis:
-    """From the members' probabilities ``inside`` and ``outside`` the training environment."""
-    n_members, baseline_score = len(inside), float(np.mean(baseline.argmax(axis=1) == y))
-    judged = outside.argmax(axis=2)[:, is_unseen]
-    comparison = Comparison(inside.argmax(axis=2), y, judged, len(classes))
-    scores, fits = comparison.scores, comparison.beats_chance
-    if not isinstance(tolerance, str):
-        fits = scores >= max(baseline_score, scores.max()) - tolerance
-    rivals = comparison.rivals(fits, min_disagreement)
+    """``outside`` has the members' probabilities on all unlabeled rows, the fitted ones too."""
+    scores, is_auto = comparison.scores, isinstance(tolerance, str)
+    least = comparison.majority_rate if is_auto else max(baseline_score, *scores) - float(tolerance)
+    checks = [[check] if is_auto else [] for check in comparison.against_chance]
+    for member, own in enumerate(checks):
+        own.append(Check.at_least("accuracy", scores[member], least, f"member {member}"))
+    fits = np.array([all(check.passed for check in own) for own in checks])
+    name = "excess disagreement with another such member"
+    for member, own in enumerate(checks):
+        excess, subject = comparison.excess[member, fits].max(initial=0), f"member {member}"
+        reached = Check.at_least(name, excess, min_disagreement, subject)
+        own.append(reached if fits[member] else Check.not_reached(name, subject))
+
+    rivals, n_members = comparison.distinct_members(fits, min_disagreement), len(scores)
     importances, overlap = reliance or (np.zeros((n_members, 0)), np.full((n_members,) * 2, np.nan))
     return Diagnosis(
         rivals,
@@ -190,10 +202,11 @@ def assess(
         importances,
         feature_names,
         comparison.beats_chance,
-        majority_rate=float(np.bincount(y).max() / len(y)),
+        majority_rate=comparison.majority_rate,
         judged=is_unseen,
         classes=classes,
         examples=_clearest_rows(outside, rivals),
+        _checks=[check for own in checks for check in own],
     )
 
 

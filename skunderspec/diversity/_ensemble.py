@@ -13,14 +13,15 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
+from skunderspec._evidence import find_units
 from skunderspec._nn.estimator import ModuleEstimator, check_fitted_inputs, unpack_validation_data
-from skunderspec._nn.inputs import Matrix
+from skunderspec._nn.inputs import Matrix, row_size
 from skunderspec._nn.module_inputs import ModuleInputs
 from skunderspec._nn.runtime import training_device
 from skunderspec._nn.scale_warning import warn_of_scale
+from skunderspec._nn.schedule import Schedule
 from skunderspec._nn.settings import NETWORK_RULES, Settings
 from skunderspec._nn.training import Trainer
-from skunderspec._nn.wild_cells import without_wild_rows
 from skunderspec._parameters import (
     AUTO,
     BOOLEAN,
@@ -31,31 +32,46 @@ from skunderspec._parameters import (
     number,
     one_of,
 )
-from skunderspec._validation import check_labels, check_sample_weight, encode_labels, find_classes
-from skunderspec.diversity._constraints import MANIFOLD
+from skunderspec._validation import (
+    check_labels,
+    check_sample_weight,
+    encode_groups,
+    encode_labels,
+    find_classes,
+)
+from skunderspec.diversity._algorithm import Masks, distill
+from skunderspec.diversity._comparison import Comparison
 from skunderspec.diversity._cues import MAX_MEMBERS, Cues
 from skunderspec.diversity._diagnosis import Diagnosis, assess, input_names
 from skunderspec.diversity._features import Features
+from skunderspec.diversity._manifold import MANIFOLD
 from skunderspec.diversity._member_classifier import MemberClassifier
-from skunderspec.diversity._members import Members, to_probabilities
+from skunderspec.diversity._members import Members, class_probabilities
+from skunderspec.diversity._migrations import migrate_ensemble
 from skunderspec.diversity._plan import Request
-from skunderspec.diversity._selection import SCORING, Judge, merge_best, most_telling_rows, ranked
+from skunderspec.diversity._selection import SCORING, Judge, choose, most_telling_rows
 from skunderspec.diversity._side_inputs import FEATURE_GROUPS, check_other_rows, unwrap
 from skunderspec.diversity._stacks import NO_GRADIENTS
 from skunderspec.diversity._stages import Fit, run_stages
-from skunderspec.diversity._task import MemberTask, Schedule
+from skunderspec.diversity._task import MemberTask
 from skunderspec.diversity._unlabeled import unseen_rows
 from skunderspec.diversity._warnings import warn_if_out_of_domain
 
 
 class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
-    """Networks that explain the same labels in different ways.
+    r"""Networks that explain the same labels in different ways.
 
-    The members train together, under penalties that make them rely on different cues. Use
+    With :math:`g_m` the input gradient of member :math:`m`, the :math:`M` members minimise
+
+    .. math::
+
+        \frac{1}{M} \sum_m \ell(y, f_m)
+        + \frac{w_\text{independence}}{M^2} \sum_{m \ne n} \cos^2(g_m, g_n)
+        + \frac{w_\text{manifold}}{M} \sum_m \lVert \operatorname{proj}(x, g_m) - g_m \rVert^2
+
+    so that they rely on different cues; ``independence`` can replace the cosine. Use
     :meth:`diagnose` to see how many explanations there are, and :meth:`select` or :meth:`distill`
-    to keep the one that holds on a few labelled rows from the target environment. This is the
-    method of Teney, Peyrard and Abbasnejad, "Predicting is not Understanding: Recognizing and
-    Addressing Underspecification in Machine Learning", with the changes in :doc:`/diversity`.
+    to keep the one that holds at the target. :doc:`/diversity` lists the changes from the paper.
 
     Parameters
     ----------
@@ -179,10 +195,17 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     ...     print(f"{fitted.score(data.X_test[0], data.y_test[0]):.1f}")
     0.7
     1.0
+
+    References
+    ----------
+    Teney, Peyrard and Abbasnejad, "Predicting is not Understanding: Recognizing and Addressing
+    Underspecification in Machine Learning".
+
+    Lee, Yao and Finn, "Diversify and Disambiguate: Learning From Underspecified Data".
     """
 
     __metadata_request__fit: ClassVar = dict.fromkeys(
-        ("X_unlabeled", "X_val", "y_val", "validation_data"), True
+        ("X_unlabeled", "X_val", "y_val", "validation_data", "clusters"), True
     )
     _rules: ClassVar[dict[str, Rule]] = {
         **NETWORK_RULES,
@@ -203,6 +226,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     baseline_: MemberClassifier
     _features: Features | None  # None for token ids, mappings and Datasets
     _fit: Fit
+    _migrate = staticmethod(migrate_ensemble)
 
     def __init__(
         self,
@@ -270,6 +294,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
         *,
+        clusters: ArrayLike | None = None,
         X_unlabeled: Any = None,
         X_val: Any = None,
         y_val: Any = None,
@@ -289,6 +314,9 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             Their labels.
         sample_weight : array-like of shape (n_samples,), default=None
             The weight of each row in the loss. A row of weight 0 is left out.
+        clusters : array-like of shape (n_samples,), default=None
+            The patient or slide of each row. The search for cues never splits one between its
+            training and held-out rows, and counts it once. It finds near copies by itself.
         X_unlabeled : array-like or sparse matrix, default=None
             Rows without labels, as varied as those expected in use. Under "prediction", a fifth
             of them, up to 1,000, is kept out of training, for evidence.
@@ -309,14 +337,20 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         weights = check_sample_weight(sample_weight, X.shape[0])
         if isinstance(X, ModuleInputs):
             request.refuse_gradients(self.feature_groups)
-        elif self.module is None:
-            weights = without_wild_rows(X, weights, getattr(self, "feature_names_in_", None))
+        request.refuse_too_wide(row_size(X), self.feature_groups)
         if not is_warm:
             self.classes_ = find_classes(labels, weights)[0]
-            is_opaque = isinstance(X, ModuleInputs)
-            self._features = None if is_opaque else Features.of(X, weights, self.feature_groups)
         codes, used = np.zeros(len(labels), dtype=np.intp), np.flatnonzero(weights)
         codes[used] = encode_labels(labels[used], self.classes_, len(used))
+        if not is_warm:
+            is_opaque = isinstance(X, ModuleInputs)
+            self._features = (
+                None if is_opaque else Features.of(X, codes, weights, self.feature_groups)
+            )
+        elif self._features is not None:
+            self._features.refuse_new_columns(X, weights, getattr(self, "feature_names_in_", None))
+        if clusters is not None:
+            clusters = encode_groups(clusters, len(codes), "clusters").codes
         X_unlabeled = self._check_unlabeled(X_unlabeled, is_warm)
         if (X_val is None) != (y_val is None):
             raise ValueError("Only one of X_val and y_val was given. Pass both, or neither.")
@@ -328,7 +362,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             schedule = self._fit.schedule if is_warm else None
             task = self._task(trainer, X, codes, weights, schedule, validation_data)
             fit, baseline, self.cues_ = run_stages(
-                request, task, self._features, X_unlabeled, self.device, earlier
+                request, task, self._features, X_unlabeled, clusters, self.device, earlier
             )
             self._keep(fit, baseline)
             self.__dict__.pop("best_estimator_", None)
@@ -418,7 +452,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         """Give each member's labels, of shape (n_members, n_samples)."""
         X = self._check(X)
         chunks = self._members.logit_chunks(X, self.device)
-        return self.classes_[np.hstack([to_probabilities(c).argmax(axis=-1) for c in chunks])]
+        return self.classes_[np.hstack([class_probabilities(c).argmax(axis=-1) for c in chunks])]
 
     def member(self, index: int) -> MemberClassifier:
         """Give one member as a classifier, if you choose by knowledge and not by labels.
@@ -482,6 +516,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         *,
         scoring: str | Callable[..., float] | None = None,
         sample_weight_val: ArrayLike | None = None,
+        clusters: ArrayLike | None = None,
     ) -> MemberClassifier:
         """Pick the best of the members and the baseline, which wins a tie.
 
@@ -495,10 +530,12 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         y_val : array-like of shape (n_val,)
             Their labels.
         scoring : str or callable, default=None
-            Any scikit-learn scoring; by default accuracy. Where a class is rare, or has another
-            share than in training, a constant can win on accuracy: take "roc_auc" there.
+            Any scikit-learn scoring. The default is accuracy, or the AUC if no model is clearly
+            more accurate than a constant, as with a rare class.
         sample_weight_val : array-like of shape (n_val,), default=None
             The weight of each of those rows in the score.
+        clusters : array-like of shape (n_val,), default=None
+            The patient or slide of each of those rows, which counts as one piece of evidence.
 
         Returns
         -------
@@ -506,7 +543,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             A fitted classifier. The ensemble is left as it was.
         """
         check_is_fitted(self)
-        return self._choose(self._judge(X_val, y_val, scoring, sample_weight_val))
+        return self._choose(self._judge(X_val, y_val, scoring, sample_weight_val, clusters))
 
     def distill(
         self,
@@ -518,6 +555,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         y_val: ArrayLike,
         scoring: str | Callable[..., float] | None = None,
         sample_weight_val: ArrayLike | None = None,
+        clusters: ArrayLike | None = None,
     ) -> MemberClassifier:
         """Merge the cues of the best members into one new network, for as long as that helps.
 
@@ -538,7 +576,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             Their labels.
         scoring : str or callable, default=None
             As in :meth:`select`.
-        sample_weight_val : array-like of shape (n_val,), default=None
+        sample_weight_val, clusters : array-like of shape (n_val,), default=None
             As in :meth:`select`.
 
         Returns
@@ -546,20 +584,28 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         model : MemberClassifier
             A fitted classifier. The ensemble is left as it was.
         """
-        X, judge = self._check(X), self._judge(X_val, y_val, scoring, sample_weight_val)
+        X, judge = self._check(X), self._judge(X_val, y_val, scoring, sample_weight_val, clusters)
         codes = encode_labels(y, self.classes_, X.shape[0])
         weights, trainer = check_sample_weight(sample_weight, X.shape[0]), self._trainer().trial()
         with trainer.isolated():
             return self._choose(judge, self._task(trainer, X, codes, weights, self._fit.schedule))
 
     def _choose(self, judge: Judge, task: MemberTask | None = None) -> MemberClassifier:
-        pool = [judge.assess(self.member(m)) for m in range(self.n_estimators_)]
-        if task is not None and (masks := self._fit.masks) is not None:
-            pool = merge_best(pool, masks, task, judge, partial(MemberClassifier._from, self))
-        baseline = judge.assess(MemberClassifier._from(self, self.baseline_._network, ()))
-        if judge.scoring is None and self.cues_ is not None and self.cues_.shows_no_shift:
-            pool = judge.beyond_luck(pool, baseline)
-        return ranked([baseline, *pool])[0].model
+        masks = self._fit.masks
+        return choose(
+            judge,
+            MemberClassifier._from(self, self.baseline_._network, ()),
+            [self.member(m) for m in range(self.n_estimators_)],
+            class_shares=self._fit.class_shares,
+            needs_proof=self.cues_ is not None and self.cues_.shows_no_shift,
+            distill=partial(self._distilled, masks, task) if task and masks else None,
+        )
+
+    def _distilled(self, masks: Masks, task: MemberTask, judge: Judge) -> MemberClassifier:
+        def score(network: Members) -> tuple[float, ...]:
+            return judge.score(MemberClassifier._from(self, network, ()))
+
+        return MemberClassifier._from(self, *distill(self._members, masks, task, score))
 
     def rows_to_label(self, X_unlabeled: Any, n_rows: int = 20) -> np.ndarray:
         """Name the rows whose labels would best tell the members and the baseline apart.
@@ -596,6 +642,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         tolerance: float | str = "auto",
         min_disagreement: float = 0.1,
         feature_names: Sequence[str] | None = None,
+        clusters: ArrayLike | None = None,
     ) -> Diagnosis:
         """Count and describe the members that explain the labels in different ways.
 
@@ -609,16 +656,19 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             Rows from outside it. They may be those given to :meth:`fit`: any that the members
             were trained to disagree on are recognised, and left out of the count.
         tolerance : float or "auto", default="auto"
-            With "auto", a member fits if it clearly beats chance, since the right cue may be
-            weaker than the shortcut. With a number, it fits if its accuracy is within that of the
-            best, the baseline's included.
+            With "auto", a member fits if it clearly beats chance and is as accurate as a constant,
+            since the right cue may be weaker than the shortcut. With a number, it fits if its
+            accuracy is within that of the best, the baseline's included.
         min_disagreement : float, default=0.1
             Two members are distinct if the share of rows on which they disagree is at least this
             much higher among the unlabeled rows than among the validation rows, and by more than
-            sampling noise. The shares are scaled as if all classes were equally frequent.
+            sampling noise. The shares are scaled as if all classes were equally frequent. What
+            an offset in each member's inputs would explain does not count.
         feature_names : array-like of str, default=None
             A name for each feature, or for each of ``feature_groups``, such as a vectoriser's
             ``get_feature_names_out()``. By default a data frame's column names.
+        clusters : array-like of shape (n_val,), default=None
+            The patient or slide of each validation row, which counts as one piece of evidence.
 
         Returns
         -------
@@ -634,12 +684,13 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         inside, outside = (self._members.probabilities(rows, self.device) for rows in (X, others))
         baseline = self.baseline_._probabilities(X)
         warn_if_out_of_domain(inside, baseline[None], y, self.cues_)
+        is_unseen = unseen_rows(others, self._fit.seen)
+        units = find_units(unwrap(X_val), clusters, y=y), find_units(unwrap(X_unlabeled))[is_unseen]
         return assess(
-            inside,
-            baseline,
-            y,
+            Comparison(inside, y, outside[:, is_unseen], *units),
+            float(np.mean(baseline.argmax(axis=1) == y)),
             outside,
-            is_unseen=unseen_rows(others, self._fit.seen),
+            is_unseen=is_unseen,
             tolerance=tolerance,
             min_disagreement=min_disagreement,
             reliance=features.reliance(self._members, X, self.device) if features else None,
@@ -661,11 +712,16 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         rows, y_name = self._check_other(X, name), "y_val" if name == "X_val" else f"y of {name}"
         return rows, encode_labels(unwrap(y), self.classes_, rows.shape[0], y_name)
 
-    def _judge(self, X_val: Any, y_val: Any, scoring: Any = None, weights: Any = None) -> Judge:
+    def _judge(
+        self, X_val: Any, y_val: Any, scoring: Any = None, weights: Any = None, clusters: Any = None
+    ) -> Judge:
         check_parameter("scoring", scoring, SCORING)
         X, y = self._labelled(X_val, y_val)
-        weights = None if weights is None else check_sample_weight(weights, len(y))
-        return Judge(X, y, (unwrap(X_val), self.classes_[y]), weights, scoring)
+        weights, units = (
+            check_sample_weight(weights, len(y)),
+            find_units(unwrap(X_val), clusters, y=y),
+        )
+        return Judge(X, y, weights, units, scoring, (unwrap(X_val), self.classes_[y]))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -7,9 +7,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from skunderspec._evidence import sample_rows
 from skunderspec._nn.inputs import Matrix, read_rows
 from skunderspec._nn.scaling import Scaling, fit_scaling
 from skunderspec._saving import stored
+from skunderspec._validation import quote
 from skunderspec.diversity._members import Members
 from skunderspec.diversity._side_inputs import check_feature_groups
 from skunderspec.diversity._task import flatten_rows
@@ -28,14 +30,24 @@ class Features:
     group_labels: np.ndarray | None  # each feature's position among the names, or -1
 
     @classmethod
-    def of(cls, X: Matrix, weights: np.ndarray, feature_groups: Any) -> Self:
+    def of(cls, X: Matrix, y: np.ndarray, weights: np.ndarray, feature_groups: Any) -> Self:
         names = labels = None
         if feature_groups is not None:
             names, labels = check_feature_groups(feature_groups, X.shape[1:])
-        statistics, used = fit_scaling(flatten_rows(X), weights), np.flatnonzero(weights)
-        spaced = used[:: -(-len(used) // max(_MIN_ROWS, _MAX_CELLS // len(statistics.mean)))]
-        spreads = statistics.apply(flatten_rows(read_rows(X, spaced))).std(axis=0)
+        statistics, used = fit_scaling(flatten_rows(X), weights, y), np.flatnonzero(weights)
+        some = used[sample_rows(len(used), max(_MIN_ROWS, _MAX_CELLS // len(statistics.mean)))]
+        spreads = statistics.apply(flatten_rows(read_rows(X, some))).std(axis=0)
         return cls(statistics, spreads, spreads, names, labels)
+
+    def refuse_new_columns(self, X: Matrix, weights: np.ndarray, names: np.ndarray | None) -> None:
+        """A warm start keeps the cues, which know nothing of a column that was constant."""
+        gain = fit_scaling(flatten_rows(X), weights, earlier=self.statistics).gain
+        if len(new := np.flatnonzero(gain != self.statistics.gain)):
+            raise ValueError(
+                f"Column {quote(new if names is None else names[new])} was constant in the fit "
+                "that warm_start=True continues, and now varies. The members would ignore it, "
+                "since their cues were found without it. Set warm_start=False."
+            )
 
     def attributions(self, members: Members, X: Matrix, device: Any) -> np.ndarray:
         chunks = self._scaled_gradients(members, X, device)

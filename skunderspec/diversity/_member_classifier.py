@@ -1,13 +1,16 @@
 """One network of an ensemble, as a classifier of its own."""
 
+from copy import copy
 from typing import Any, NoReturn, Self
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import nn
 
+from skunderspec._evidence import Check, checks_table
 from skunderspec._nn.estimator import check_fitted_inputs
 from skunderspec._nn.inputs import Matrix
 from skunderspec._saving import Saved
@@ -31,6 +34,8 @@ class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
     ----------
     members_ : tuple of int
         The members that it stands for. Empty for the baseline.
+    checks_ : DataFrame
+        What ``select`` or ``distill`` asked of the evidence in choosing it, and the answers.
     module_ : torch.nn.Module
         Only if the ensemble has a ``module``: the trained one. If this network sees only some of
         the features, it is a copy with a hook that replaces the others by their means. If a class
@@ -54,6 +59,7 @@ class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
     """
 
     _network: Members
+    _checks: tuple[Check, ...] = ()
     members_: tuple[int, ...]
     classes_: np.ndarray
 
@@ -67,6 +73,16 @@ class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
             setattr(classifier, name, getattr(ensemble, name))
         classifier._network, classifier.members_ = network, members
         return classifier
+
+    def _chosen_by(self, checks: list[Check]) -> Self:
+        chosen = copy(self)
+        chosen._checks = tuple(checks)
+        return chosen
+
+    @property
+    def checks_(self) -> pd.DataFrame:
+        """A row for each check that the selection made."""
+        return checks_table(self._checks)
 
     @property
     def module_(self) -> nn.Module:

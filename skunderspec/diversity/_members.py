@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 import torch
-from scipy.special import expit, logit, softmax
+from scipy.special import expit, softmax
 from torch import Tensor, nn
 
 from skunderspec._nn.batching import Rows
@@ -70,11 +70,14 @@ class StoredModules:
     def load(self, device: torch.device, dtype: torch.dtype) -> ModuleStack:
         """Ready to apply, in the modules' own ``dtype``."""
         placed = [m if device.type == "cpu" else deep_copy(m).to(device) for m in self.modules]
-        stack = ModuleStack(placed, self.means, self.n_outputs)
+        return self.equip(ModuleStack(placed, self.means, self.n_outputs)).eval()
+
+    def equip(self, stack: ModuleStack) -> ModuleStack:
+        """Give a new stack the masks and offsets, on its own device."""
         stack.restrict(self.mask)
         if self.offsets is not None:
             stack.shift(self.offsets)
-        return stack.eval()
+        return stack
 
     def standing_alone(self) -> nn.Module:
         """The first module, or a copy with hooks for what the stack does around it."""
@@ -128,8 +131,8 @@ class Members:
     def restore(self, networks: Networks) -> Networks:
         """Give new networks these weights."""
         earlier = self.networks.load(torch.device("cpu"), torch.float32)
-        for name in ("mask", "offsets") if self.has_modules else ():
-            setattr(networks, name, getattr(earlier, name))
+        if isinstance(networks, ModuleStack) and isinstance(self.networks, StoredModules):
+            self.networks.equip(networks)
         try:
             networks.load_state_dict(earlier.state_dict())
         except RuntimeError as error:
@@ -151,7 +154,7 @@ class Members:
 
     def probabilities(self, X: Matrix, device: str | torch.device) -> np.ndarray:
         """(n_members, n_rows, n_classes)"""
-        return to_probabilities(self.logits(X, device))
+        return class_probabilities(self.logits(X, device))
 
     def gradient_chunks(self, X: Matrix, device: str | torch.device) -> Iterator[np.ndarray]:
         """(n_members, n_rows, n_features) in the units of X, for a few rows at a time."""
@@ -180,18 +183,8 @@ class Members:
             yield networks, networks.read(batch)
 
 
-def to_probabilities(logits: np.ndarray) -> np.ndarray:
+def class_probabilities(logits: np.ndarray) -> np.ndarray:
     """One column per class, where a single logit stands for two classes."""
     if logits.shape[-1] == 1:
         return expit(np.concatenate([-logits, logits], axis=-1))
     return softmax(logits, axis=-1)
-
-
-def offsets_towards(rates: np.ndarray, logits: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """What to add to each member's logits, so that its mean probabilities are ``rates``."""
-    offsets, rates = np.zeros_like(logits[:, :1]), np.clip(rates, 1e-12, 1 - 1e-12)
-    for _ in range(10):
-        means = np.clip(shares @ to_probabilities(logits + offsets), 1e-12, 1 - 1e-12)
-        step = logit(rates) - logit(means) if len(rates) == 2 else np.log(rates / means)
-        offsets += step[:, None, -logits.shape[2] :]
-    return offsets[:, 0]

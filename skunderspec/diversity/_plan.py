@@ -10,7 +10,8 @@ from sklearn.frozen import FrozenEstimator
 from skunderspec._nn.scaling import Scaling
 from skunderspec._nn.settings import resolve
 from skunderspec._saving import stored
-from skunderspec.diversity._cues import CueReader, Finding, Grouping, RowSample
+from skunderspec.diversity._cues import MAX_FEATURES, CueReader, Finding, Grouping
+from skunderspec.diversity._sample import RowSample
 from skunderspec.diversity._task import MemberTask, is_linear
 
 MAX_AUTO_MEMBERS = 12
@@ -37,6 +38,14 @@ class Request:
     def keeps_columns(self) -> bool:
         """A frozen projector knows only the columns of X, and so rules out another basis."""
         return isinstance(self.manifold, FrozenEstimator)
+
+    def refuse_too_wide(self, n_features: int, feature_groups: Any) -> None:
+        if self.independence == "support" and feature_groups is None and n_features > MAX_FEATURES:
+            raise ValueError(
+                f"independence='support' looks for groups among at most {MAX_FEATURES:,} "
+                f"features, and X has {n_features:,}. Name the groups with feature_groups, or use "
+                "independence='cosine'."
+            )
 
     def refuse_gradients(self, feature_groups: Any) -> None:
         """For inputs that only a module can read."""
@@ -68,6 +77,15 @@ class MemberPlan:
     groups: np.ndarray | None = None  # of each of those inputs; None if every one stands alone
     first_groups: np.ndarray | None = None  # on which each member warms up
     reader: CueReader | None = None  # of the cues that the members imitate
+    fine_tune: bool = True
+    per_row_masks: bool = False
+
+    @property
+    def constrained(self) -> slice | np.ndarray:
+        """The inputs that the penalties act on."""
+        if self.groups is None or self.groups.min() >= 0:
+            return slice(None)
+        return np.flatnonzero(self.groups >= 0)
 
     def overruled_by(self, request: Request) -> "MemberPlan":
         """A value that the user gave always stands."""
@@ -77,6 +95,8 @@ class MemberPlan:
             self,
             independence_weight=resolve(request.independence_weight, self.independence_weight),
             manifold_weight=manifold_weight if is_soft else 0.0,
+            fine_tune=request.fine_tune and self.independence != "prediction",
+            per_row_masks=request.per_row_masks,
         )
 
     def continued(self, request: Request) -> "MemberPlan":

@@ -1,92 +1,146 @@
-"""Turning the members into one model: selection, distillation, and which rows to label for them."""
+"""Choosing one model by labelled rows of the target, and which rows to label for that."""
 
+import warnings
 from collections.abc import Callable
-from itertools import compress
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
-from scipy.stats import norm
-from sklearn.metrics import check_scoring
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import get_scorer, roc_auc_score
 
+from skunderspec._evidence import Check, paired_gain
 from skunderspec._nn.inputs import Matrix
 from skunderspec._parameters import NONE, Rule
-from skunderspec.diversity._fitting import finish
-from skunderspec.diversity._masks import Masks
+from skunderspec._validation import quote
+from skunderspec._warn import warn
 from skunderspec.diversity._member_classifier import MemberClassifier
-from skunderspec.diversity._members import Members
-from skunderspec.diversity._task import MemberTask
 
 SCORING = NONE | Rule(
     "the name of a scikit-learn scorer, or a function (estimator, X, y)",
     lambda value: isinstance(value, str) or callable(value),
 )
-_MAX_PAIR_CELLS, _LEVEL = 2**23, 0.02
+_MAX_PAIR_CELLS = 2**23
 
 
-class Candidate(NamedTuple):
-    model: MemberClassifier
-    score: float
-    brier: float
-
-
-class Judge(NamedTuple):
-    """Labelled rows of the target domain, checked and as they were given, and how to score."""
+@dataclass(frozen=True)
+class Judge:
+    """Labelled rows, checked and as they were given, and how to score a model on them."""
 
     X: Matrix
     y: np.ndarray
-    given: tuple[Any, Any]
-    weights: np.ndarray | None
-    scoring: Any
+    weights: np.ndarray
+    units: np.ndarray
+    scoring: Any = None
+    given: tuple[Any, Any] = (None, None)
+    by_auc: bool = False  # in place of accuracy, if there is no scoring
 
-    def assess(self, model: MemberClassifier) -> Candidate:
+    def score(self, model: MemberClassifier) -> tuple[float, ...]:
+        """The score, and what breaks a tie: accuracy, being the baseline, and the Brier score."""
         probabilities = model._probabilities(self.X)
-        errors = (probabilities - np.eye(probabilities.shape[1])[self.y]) ** 2
-        score = np.average(probabilities.argmax(axis=1) == self.y, weights=self.weights)
+        truth = np.eye(probabilities.shape[1])[self.y]
+        score = accuracy = np.average(probabilities.argmax(axis=1) == self.y, weights=self.weights)
         if self.scoring is not None:
-            options = {} if self.weights is None else {"sample_weight": self.weights}
-            score = check_scoring(model, self.scoring)(model, *self.given, **options)
-        if np.isnan(score):
-            raise ValueError(
-                f"scoring={self.scoring!r} is undefined on these rows, as when y_val holds one "
-                "class. Label more rows, or choose another scoring."
-            )
-        brier = np.average(errors.sum(axis=1), weights=self.weights)
-        return Candidate(model, float(score), float(brier))
+            score, accuracy = self._scored(model, probabilities), 0
+        elif self.by_auc:
+            truth_and_risks = truth[:, self.classes], probabilities[:, self.classes]
+            score = roc_auc_score(*truth_and_risks, sample_weight=self.weights)
+        brier = np.average(((probabilities - truth) ** 2).sum(axis=1), weights=self.weights)
+        return float(score), float(accuracy), not model.members_, -float(brier)
 
-    def beyond_luck(self, pool: list[Candidate], baseline: Candidate) -> list[Candidate]:
-        """Those more accurate than the baseline by a sign test, allowing for their number."""
-        hits = [c.model._probabilities(self.X).argmax(axis=1) == self.y for c in (baseline, *pool)]
-        gains = (np.array(hits[1:], dtype=float) - hits[0]) * (
-            1 if self.weights is None else self.weights
-        )
-        is_clear = gains.sum(axis=1) > norm.isf(_LEVEL / len(pool)) * np.linalg.norm(gains, axis=1)
-        return list(compress(pool, is_clear))
+    def _scored(self, model: MemberClassifier, probabilities: np.ndarray) -> float:
+        if callable(self.scoring):
+            options = {} if np.all(self.weights == 1) else {"sample_weight": self.weights}
+            return self.scoring(model, *self.given, **options)
+        # A weightless row of each absent class tells the scorer what the columns mean.
+        absent = np.setdiff1d(np.arange(len(model.classes_)), self.y)
+        rows = np.vstack([probabilities, np.eye(len(model.classes_))[absent]])
+        labels, weights = np.append(self.y, absent), np.append(self.weights, 0 * absent)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)  # `choose` refuses an undefined score
+            scorer, given = get_scorer(self.scoring), _GivenProbabilities(len(model.classes_))
+            return scorer(given, rows, labels, sample_weight=weights)
+
+    @property
+    def classes(self) -> np.ndarray:
+        return np.flatnonzero(np.bincount(self.y, self.weights))
+
+    def hits(self, model: MemberClassifier) -> np.ndarray:
+        return 1.0 * (model._probabilities(self.X).argmax(axis=1) == self.y)
+
+    def p_value(self, gains: np.ndarray) -> float:
+        """A few rows that all gain have no variance, but a coin would do as well now and then."""
+        gain = paired_gain(gains, self.units, self.weights)
+        return max(gain.p_value, 0.5**gain.n_units)
+
+    def with_a_fair_score(self, models: list[MemberClassifier]) -> tuple[Self, Check]:
+        """Accuracy tells models apart only if one of them is more accurate than a constant."""
+        constant = self.y == np.bincount(self.y, self.weights).argmax()
+        p_value = min(self.p_value(self.hits(model) - constant) for model in models)
+        check = Check.at_most("p-value: more accurate than a constant", p_value, 0.05, "any model")
+        return replace(self, by_auc=not check.passed), check
 
 
-def ranked(candidates: list[Candidate]) -> list[Candidate]:
-    """The best first. A tie goes to the baseline, then to the lower Brier score."""
-    return sorted(candidates, key=lambda c: (-c.score, bool(c.model.members_), c.brier))
+class _GivenProbabilities(ClassifierMixin, BaseEstimator):
+    def __init__(self, n_classes: int) -> None:
+        self.n_classes, self.classes_ = n_classes, np.arange(n_classes)
+
+    def predict_proba(self, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities
+
+    def predict(self, probabilities: np.ndarray) -> np.ndarray:
+        return probabilities.argmax(axis=1)
 
 
-def merge_best(
-    candidates: list[Candidate],
-    masks: Masks,
-    task: MemberTask,
+def choose(
     judge: Judge,
-    as_model: Callable[[Members, tuple[int, ...]], MemberClassifier],
-) -> list[Candidate]:
-    """Train a fresh network on the inputs of the two best members, and repeat while it gains."""
-    task, pool = task.trial().with_scaling(masks.scaling), ranked(candidates)
-    while len(pool) > 1:
-        best, second, *others = pool
-        team = tuple(sorted(best.model.members_ + second.model.members_))
-        network = task.new_networks(1)
-        masks.train(task, network, [team], "distillation")
-        merged = judge.assess(as_model(finish(task, network), team))
-        if merged.score <= best.score:
-            break
-        pool = [merged, *others]
-    return pool
+    baseline: MemberClassifier,
+    members: list[MemberClassifier],
+    *,
+    class_shares: np.ndarray | None = None,
+    needs_proof: bool = False,
+    distill: Callable[[Judge], MemberClassifier] | None = None,
+) -> MemberClassifier:
+    """The best model, holding the checks that were made.
+
+    ``class_shares`` are those of the training rows. With ``needs_proof`` and no scoring, a member
+    must be more accurate than the baseline by more than luck.
+    """
+    checks, is_default, classes = [], judge.scoring is None, judge.classes
+    label = quote(baseline.classes_[classes])
+    if is_default and len(classes) == 1:
+        # Rows of one class favour a constant, unless the other classes are about as common.
+        share = 0 if class_shares is None else class_shares[classes[0]]
+        checks.append(Check.at_most("training share of the only class in y_val", share, 0.75))
+        if not checks[-1].passed:
+            warn(
+                f"y_val holds only the most frequent class, {label}, so it cannot tell the models "
+                "apart, and the baseline is kept. Label more rows; rows_to_label names good ones."
+            )
+            return baseline._chosen_by(checks)
+    elif is_default and not needs_proof:
+        judge, check = judge.with_a_fair_score([baseline, *members])
+        checks.append(check)
+
+    models = [baseline, *members, *([distill(judge)] if distill else [])]
+    scores = [judge.score(model) for model in models]
+    firsts = np.array(scores)[:, 0]
+    if np.isnan(firsts).any() or (not is_default and len(classes) == 1 and np.ptp(firsts) == 0):
+        raise ValueError(
+            f"scoring={judge.scoring!r} is undefined on these rows, or the same for every model: "
+            f"y_val holds the classes {label}. Label more rows, or choose another scoring."
+        )
+    best = max(range(len(models)), key=scores.__getitem__)
+    subject = f"member {quote(models[best].members_, limit=len(members))}" if best else "baseline"
+    name = judge.scoring if isinstance(judge.scoring, str) else "score"
+    name = ("AUC" if judge.by_auc else "accuracy") if is_default else name
+    checks.append(Check.at_least(f"{name}, against the baseline's", *firsts[[best, 0]], subject))
+    if is_default and needs_proof and best:
+        p_value = judge.p_value(judge.hits(models[best]) - judge.hits(baseline))
+        name, level = "p-value: more accurate than the baseline", 0.02 / len(members)
+        checks.append(Check.at_most(name, p_value, level, subject))
+        best = best if checks[-1].passed else 0
+    return models[best]._chosen_by(checks)
 
 
 def most_telling_rows(probabilities: np.ndarray, n_rows: int) -> np.ndarray:

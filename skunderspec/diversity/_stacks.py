@@ -80,12 +80,14 @@ class StackedMLP(nn.Module):
         *hidden, logits = _layer_outputs(x, weights, biases)
         if len(hidden) == logits.shape[1] == 1:
             # With the last layer folded into the first, the factor per row needs no backward pass.
-            return logits.mT, FactoredGradients(slopes_of(hidden[0]).mT, weights[1].mT * weights[0])
+            return logits.mT, FactoredGradients(
+                _slopes_of(hidden[0]).mT, weights[1].mT * weights[0]
+            )
         sensitivity = _score_weights(logits.mT, classes).mT
         for weight, output in zip(weights[:0:-1], hidden[::-1], strict=True):
             # With one output the product is a broadcast, and much quicker as one.
             carried = weight.mT * sensitivity if weight.shape[1] == 1 else weight.mT @ sensitivity
-            sensitivity = carried * slopes_of(output)
+            sensitivity = carried * _slopes_of(output)
         return logits.mT, FactoredGradients(sensitivity.expand(-1, -1, len(x)).mT, weights[0])
 
 
@@ -101,7 +103,7 @@ def _layer_outputs(x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> li
     return outputs
 
 
-def slopes_of(outputs: Tensor) -> Tensor:
+def _slopes_of(outputs: Tensor) -> Tensor:
     """The activation's derivative, which is piecewise constant."""
     return outputs.detach().sign().clamp_(min=NEGATIVE_SLOPE)
 
@@ -139,6 +141,11 @@ class ModuleStack(nn.Module):
 
     def __len__(self) -> int:
         return len(self.members)
+
+    @property
+    def user_modules(self) -> list[nn.Module]:
+        """Callbacks and ``param_groups`` name the weights of each of these."""
+        return list(self.members)
 
     def restrict(self, mask: np.ndarray | None) -> None:
         self.mask = None if mask is None else self._place(mask[:, None]).bool()

@@ -5,17 +5,20 @@ from typing import Any
 
 import numpy as np
 
+from skunderspec._evidence import sample_rows
 from skunderspec._nn.inputs import Matrix
+from skunderspec._nn.schedule import Schedule
 from skunderspec._saving import stored
+from skunderspec.diversity._algorithm import Masks, make_objective, train_baseline, train_members
 from skunderspec.diversity._combination import Combination, fit_combination
-from skunderspec.diversity._constraints import build_objective
-from skunderspec.diversity._cues import Cues, RowSample, find_cues
+from skunderspec.diversity._cues import Cues, find_cues
 from skunderspec.diversity._features import Features
-from skunderspec.diversity._fitting import fit_baseline, fit_members
-from skunderspec.diversity._masks import Masks
-from skunderspec.diversity._members import Members, to_probabilities
+from skunderspec.diversity._imitation import PredictionIndependence
+from skunderspec.diversity._manifold import fit_manifold
+from skunderspec.diversity._members import Members, class_probabilities
 from skunderspec.diversity._plan import MemberPlan, Request, make_plan
-from skunderspec.diversity._task import MemberTask, Schedule
+from skunderspec.diversity._sample import RowSample
+from skunderspec.diversity._task import MemberTask
 from skunderspec.diversity._unlabeled import Unlabeled
 from skunderspec.diversity._warnings import warn_if_untrained
 
@@ -32,6 +35,7 @@ class Fit:
     masks: Masks | None  # None if X has no features to divide
     combination: Combination
     seen: np.ndarray  # fingerprints of the unlabeled rows that the members were fitted on
+    class_shares: np.ndarray | None = None
 
 
 def run_stages(
@@ -39,6 +43,7 @@ def run_stages(
     task: MemberTask,
     features: Features | None,
     X_unlabeled: Matrix | None,
+    clusters: np.ndarray | None,
     device: Any,
     earlier: tuple[Fit, Members, Cues | None] | None,
 ) -> tuple[Fit, Members, Cues | None]:
@@ -47,8 +52,8 @@ def run_stages(
     seen, unlabeled = last.seen if last else np.zeros(0, dtype=np.int64), None
     if X_unlabeled is not None:
         unlabeled = Unlabeled.split(X_unlabeled, task.trainer.generator, seen)
-    sample = RowSample.draw(task, unlabeled, features.statistics) if features else None
-    baseline = fit_baseline(task, baseline)
+    sample = RowSample.draw(task, unlabeled, clusters)
+    baseline = train_baseline(task, baseline)
 
     if last is None:
         groups = features.group_labels if features else None
@@ -60,16 +65,21 @@ def run_stages(
         plan = last.plan.continued(request)
 
     task = task.with_scaling(plan.scaling)
-    objective = build_objective(request, plan, task, sample, unlabeled)
-    start = (last.members, last.masks) if last else (None, None)
-    members, masks = fit_members(request, plan, task, objective, *start)
+    of_predictions = None
     if plan.independence == "prediction" and unlabeled is not None:
+        of_predictions = PredictionIndependence.on(task, unlabeled, plan.reader)
         seen = unlabeled.fingerprints_after(seen)
+    objective = make_objective(
+        plan, task, fit_manifold(request, plan, task, sample), of_predictions
+    )
+    start = (last.members, last.masks) if last else (None, None)
+    members, masks = train_members(plan, task, objective, *start)
 
     rows = task.rows
-    index = rows.index[:: -(-len(rows) // (_MAX_ROWS if features else _MAX_COSTLY_ROWS))]
+    index = rows.index[sample_rows(len(rows), _MAX_ROWS if features else _MAX_COSTLY_ROWS)]
     y, weights = rows.columns["y"][index], rows.columns["weight"][index]
     own, plain = (networks.logits(rows.X[index], device) for networks in (members, baseline))
-    warn_if_untrained(to_probabilities(own), to_probabilities(plain), y, weights, cues)
+    warn_if_untrained(class_probabilities(own), class_probabilities(plain), y, weights, cues)
     combination = fit_combination(own, plain[0], y, weights)
-    return Fit(plan, task.schedule, members, masks, combination, seen), baseline, cues
+    class_shares = np.bincount(y, weights, task.n_classes) / weights.sum()
+    return Fit(plan, task.schedule, members, masks, combination, seen, class_shares), baseline, cues

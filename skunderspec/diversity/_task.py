@@ -1,4 +1,4 @@
-"""The rows, the kind of network and the schedule with which every stage of one fit trains."""
+"""The rows, loss, kind of network and schedule with which every stage of one fit trains."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -7,54 +7,38 @@ from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from skunderspec._nn import probing
 from skunderspec._nn.batching import Batch, Rows
 from skunderspec._nn.inputs import CHUNK_CELLS, Matrix
+from skunderspec._nn.rare_classes import rare_class_shifts
 from skunderspec._nn.scaling import Scaling
+from skunderspec._nn.schedule import Schedule
 from skunderspec._nn.settings import Settings, resolve
 from skunderspec._nn.training import Objective, Trainer
 from skunderspec._nn.user_modules import module_dtype
-from skunderspec._saving import stored
 from skunderspec.diversity._members import Members
 from skunderspec.diversity._stacks import ModuleStack, Networks, StackedMLP, set_apart
 from skunderspec.diversity._unmixing import Unmixing
 
-_BATCH_SIZE, _PASSES, _MIN_STEPS, _MAX_STEPS, _ALPHA = 256, 30, 300, 2000, 1e-3
-# A module that affords fewer rows a batch is taken to be pretrained, and gets one pass over them.
-# It gets no weight decay, under which Adam would erase every weight that the rows do not use.
-_COSTLY_BATCH, _COSTLY_MIN_STEPS = 128, 100
+MIN_STEPS = 300
 
 
-@stored("member schedule")
-@dataclass(frozen=True)
-class Schedule:
-    batch_size: int
-    learning_rate: float
-    steps: int
-    alpha: float
+def fit_terms(logits: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """The log loss of logits (M, B, C), and their mean over members for scoring callbacks."""
+    labels, weights = batch["y"].expand(len(logits), -1), batch["weight"]
+    if logits.shape[-1] == 1:
+        targets = labels.to(logits.dtype)
+        loss = functional.binary_cross_entropy_with_logits(logits.squeeze(-1), targets, weights)
+    else:
+        loss = (functional.cross_entropy(logits.mT, labels, reduction="none") * weights).mean()
+    return {"prediction": loss, "outputs": logits.detach().mean(dim=0)}
 
-    @classmethod
-    def suited_to(cls, settings: Settings, rows: Rows, module: torch.nn.Module | None) -> Self:
-        # A single layer needs large weights, which small steps would take long to reach.
-        size, rate = _BATCH_SIZE, 0.02 if is_linear(settings) else 0.005
-        if module is not None:
-            activations = probing.activations_per_row(module, probing.first_rows(module, rows))
-            size = min(size, probing.rows_per_batch(activations))
-            rate = probing.rate_for(module, rate)
-        passes, least, alpha = _PASSES, _MIN_STEPS, _ALPHA
-        if size < _COSTLY_BATCH:
-            passes, least, alpha = 1, _COSTLY_MIN_STEPS, 0.0
-        steps = passes * len(rows) // resolve(settings.batch_size, size)
-        return cls(size, rate, min(max(steps, least), _MAX_STEPS), alpha)
 
-    def overruled_by(self, settings: Settings) -> "Schedule":
-        return Schedule(
-            resolve(settings.batch_size, self.batch_size),
-            resolve(settings.learning_rate_init, self.learning_rate),
-            resolve(settings.max_iter, self.steps),
-            resolve(settings.alpha, self.alpha),
-        )
+def unconstrained(networks: Networks, batch: Batch) -> dict[str, Tensor]:
+    return fit_terms(networks(networks.read(batch)), batch)
 
 
 @dataclass(frozen=True)
@@ -86,7 +70,7 @@ class MemberTask:
         if settings.module is not None:
             module = _build(trainer).to(trainer.device)
             rows = replace(rows, scaling=None, dtype=module_dtype(module))
-            probing.warn_if_squashed(module, probing.first_rows(module, rows))
+            probing.refuse_squashed(module, probing.first_rows(module, rows))
         held_out = None
         if validation is not None:
             X, y = validation
@@ -94,7 +78,7 @@ class MemberTask:
             held_out = replace(rows, X=X, index=np.arange(len(y)), columns=columns)
         elif settings.needs_validation:
             rows, held_out = rows.split(settings.validation_fraction, trainer.generator, "y")
-        schedule = earlier or Schedule.suited_to(settings, rows, module)
+        schedule = earlier or _default_schedule(settings, rows, module)
         return cls(trainer, rows, held_out, schedule.overruled_by(settings), statistics)
 
     @property
@@ -104,6 +88,10 @@ class MemberTask:
     @property
     def n_classes(self) -> int:
         return self.trainer.n_classes
+
+    @property
+    def batch_size(self) -> int:
+        return self.schedule.batch_size or len(self.rows)
 
     def trial(self) -> Self:
         """For networks that may be thrown away, which callbacks do not see."""
@@ -117,9 +105,9 @@ class MemberTask:
         return replace(self, rows=replace(self.rows, scaling=scaling), validation=validation)
 
     def batches(self, rows: Rows) -> Iterator[Batch]:
-        return rows.shuffled(self.schedule.batch_size, self.trainer.generator)
+        return rows.shuffled(self.batch_size, self.trainer.generator)
 
-    def place(self, values: np.ndarray) -> torch.Tensor:
+    def place(self, values: np.ndarray) -> Tensor:
         return torch.tensor(values, dtype=self.rows.dtype, device=self.rows.device)
 
     def new_networks(self, n_members: int, mask: np.ndarray | None = None) -> Networks:
@@ -143,26 +131,49 @@ class MemberTask:
         if isinstance(scaling := self.rows.scaling, Unmixing) and scaling.noise:
             batches = map(partial(self._with_noise, scaling.noise), batches)
         if self.validation is not None:
-            held_out = partial(self.validation.chunks, CHUNK_CELLS // self.schedule.batch_size)
+            held_out = partial(self.validation.chunks, CHUNK_CELLS // self.batch_size)
         self.trainer.run(
             networks,
             objective,
             batches,
             stage=stage,
-            steps=max(1, int(share * self.schedule.steps)),
-            learning_rate=self.schedule.learning_rate,
+            steps=max(1, int(share * self.schedule.max_iter)),
+            learning_rate=self.schedule.learning_rate_init,
             # The loss is a mean over members, so each one's share of the decay shrinks with it.
             weight_decay=self.schedule.alpha / len(networks),
             validation=held_out,
         )
 
     def _with_noise(self, size: float, batch: Batch) -> Batch:
-        noise = torch.randn(batch["x"].shape, generator=self.trainer.generator)
+        noise = torch.randn(batch["x"].shape, generator=self.trainer.generator, device="cpu")
         noise = noise.to(self.rows.device, non_blocking=True)
         return {**batch, "x": batch["x"].add(noise, alpha=size)}
 
     def store(self, networks: Networks) -> Members:
         return Members.store(networks, self.rows.scaling)
+
+    def finish(self, networks: Networks) -> Members:
+        """Store the networks. If a class is rare, first shift their logits to predict its rate."""
+
+        def logits_at(index: np.ndarray) -> np.ndarray:
+            return self.store(networks).logits(self.rows.X[index], self.rows.device)
+
+        if (shifts := rare_class_shifts(logits_at, self.rows, self.n_classes)) is not None:
+            networks.shift(shifts)
+        return self.store(networks)
+
+
+def _default_schedule(settings: Settings, rows: Rows, module: torch.nn.Module | None) -> Schedule:
+    """30 passes over the rows, in 300 to 2,000 steps."""
+    steps = 30 * len(rows) // resolve(settings.batch_size, 256)
+    schedule = Schedule(
+        batch_size=256,
+        max_iter=min(max(steps, MIN_STEPS), 2000),
+        # A single layer needs large weights, which small steps would take long to reach.
+        learning_rate_init=0.02 if is_linear(settings) else 0.005,
+        alpha=1e-3,
+    )
+    return schedule if module is None else schedule.limited_by(module, rows, settings)
 
 
 def _build(trainer: Trainer) -> torch.nn.Module:

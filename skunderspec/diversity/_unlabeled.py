@@ -27,8 +27,8 @@ class Unlabeled:
 
     @classmethod
     def split(cls, X: Matrix, generator: torch.Generator, seen: np.ndarray) -> Self:
-        """A fit that continues keeps out rows that no earlier one has ``seen``."""
-        order = torch.randperm(X.shape[0], generator=generator).numpy()
+        """A warm start reserves rows that are not among those ``seen`` in earlier fits."""
+        order = torch.randperm(X.shape[0], generator=generator, device="cpu").numpy()
         order = order[np.argsort(~_is_unseen(X, seen)[order], kind="stable")]
         reserved, fitted = np.split(order, [min(len(order) // 5, _MAX_RESERVED)])
         return cls(X, reserved, fitted[:_MAX_FITTED])

@@ -4,11 +4,11 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from skunderspec._warn import warn
+from skunderspec.diversity._comparison import strengths
 from skunderspec.diversity._cues import Cues
-from skunderspec.diversity._rivals import strengths
 from skunderspec.exceptions import CollapseWarning
 
-_MIN_SKILL = 0.01
+_MIN_EXPLAINED = 0.01
 
 
 def warn_if_untrained(
@@ -18,15 +18,15 @@ def warn_if_untrained(
     truth, shares = np.eye(baseline.shape[-1])[y], weights / weights.sum()
     errors = ((np.concatenate([members, baseline]) - truth) ** 2).sum(axis=2) @ shares
     variance = max(shares @ ((truth - shares @ truth) ** 2).sum(axis=1), 1e-12)
-    *skills, skill = np.maximum(1 - errors / variance, 0)
-    if cues is not None and _falls_short(skill**0.5, cues.plain_strength, len(y)):
+    *by_members, by_baseline = np.maximum(1 - errors / variance, 0)
+    if cues is not None and _falls_short(by_baseline**0.5, cues.plain_strength, len(y)):
         warn(
             "Training stopped well short of convergence: the baseline fits its own rows worse "
             "than a linear model fits held-out ones. Raise max_iter or learning_rate_init, or "
             "lower alpha. With your own module, scale X too.",
             ConvergenceWarning,
         )
-    elif max(skills) < _MIN_SKILL and skill > 10 * _MIN_SKILL:
+    elif max(by_members) < _MIN_EXPLAINED and by_baseline > 10 * _MIN_EXPLAINED:
         warn(
             "The members have collapsed: none fits the training rows much better than a constant "
             "does, though the baseline can. Lower independence_weight or manifold_weight.",

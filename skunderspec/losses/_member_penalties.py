@@ -52,8 +52,10 @@ class FactoredGradients(NamedTuple):
         n_members, width, n_features = self.weight.shape
         if n_members * width > 2 * n_features:
             return DenseGradients(self.dense()).gram()
-        factors = self.sensitivity.mT.contiguous(), self.weight.contiguous()
-        return _FactoredGram.apply(*factors)
+        # Every two members meet through their first layers' overlaps, which all rows share.
+        overlaps = _Gram.apply(self.weight.flatten(0, 1)).view(n_members, width, -1)
+        sensitivity = self.sensitivity.mT
+        return ((overlaps.mT @ sensitivity).unflatten(1, (-1, width)) * sensitivity).sum(dim=2)
 
 
 Gradients = DenseGradients | FactoredGradients
@@ -72,72 +74,24 @@ class _Gram(torch.autograd.Function):
         return (upstream[0] + upstream[0].mT) @ context.saved_tensors[0]
 
 
-class _FactoredGram(torch.autograd.Function):
-    """``a_mᵀ (W_m W_nᵀ) a_n`` as (M, M, B), from a (M, H, B) and the first layers (M, H, D).
-
-    Each member meets only those up to itself. That halves the work, and keeps it in the cache.
-    """
-
-    @staticmethod
-    def forward(context: Any, a: Tensor, weight: Tensor) -> Tensor:
-        n_members, _, n_rows = a.shape
-        gram, context.overlaps = a.new_zeros(n_members, n_members, n_rows), []
-        for m in range(n_members):
-            context.overlaps.append(weight[: m + 1].flatten(0, 1) @ weight[m].T)
-            carried = (context.overlaps[m] @ a[m]).view_as(a[: m + 1])
-            torch.sum(carried.mul_(a[: m + 1]), dim=1, out=gram[m, : m + 1])
-        context.save_for_backward(a, weight)
-        return _with_mirror_image(gram)
-
-    @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, Tensor]:
-        a, weight = context.saved_tensors
-        pairs = _with_mirror_image(upstream[0].contiguous()).unsqueeze(2)
-        to_a = torch.zeros_like(a) if context.needs_input_grad[0] else None
-        to_weight = torch.zeros_like(weight)
-        for m, overlap in enumerate(context.overlaps):
-            met = slice(m + 1)
-            weighted = (pairs[m, met] * a[met]).flatten(0, 1)
-            if to_a is not None:
-                to_a[met].addcmul_((overlap @ a[m]).view_as(a[met]), pairs[m, met])
-                to_a[m].addmm_(overlap.T, weighted)
-            to_overlap = weighted @ a[m].T
-            to_weight[met].flatten(0, 1).addmm_(to_overlap, weight[m])
-            to_weight[m].addmm_(to_overlap.T, weight[met].flatten(0, 1))
-        return to_a, to_weight
-
-
-def _with_mirror_image(pairs: Tensor) -> Tensor:
-    """Add the transpose of the first two axes, counting the diagonal once."""
-    total = pairs + pairs.transpose(0, 1)
-    total.diagonal().mul_(0.5)
-    return total
-
-
 def squared_cosines(gram: Tensor) -> Tensor:
     """cos² between every two vectors, from their inner products (M, M, B)."""
     inverse = (gram.diagonal().T.contiguous() + _TINY).reciprocal()
     return gram.square() * inverse * inverse.unsqueeze(1)
 
 
-def cosines_and_derivative(gram: Tensor) -> tuple[Tensor, Tensor]:
-    """The sum of cos² over the pairs m ≠ n, and half its derivative in the inner products."""
-    inverse = (gram.diagonal().T.contiguous() + _TINY).reciprocal_()
-    half_derivative = (gram * inverse).mul_(inverse.unsqueeze(1))
-    half_derivative.diagonal().zero_()
-    per_member = (half_derivative * gram).sum(dim=1)
-    half_derivative.diagonal().sub_((per_member * inverse).T)
-    return per_member.sum(dim=0), half_derivative
-
-
 class _SumOfSquaredCosines(torch.autograd.Function):
-    """Autograd would make ten arrays of (M, M, B), where this makes three."""
+    """Over the pairs m ≠ n. Autograd would make ten arrays of (M, M, B), and this makes three."""
 
     @staticmethod
     def forward(context: Any, gram: Tensor) -> Tensor:
-        total, half_derivative = cosines_and_derivative(gram)
+        inverse = (gram.diagonal().T.contiguous() + _TINY).reciprocal_()
+        half_derivative = (gram * inverse).mul_(inverse.unsqueeze(1))
+        half_derivative.diagonal().zero_()
+        per_member = (half_derivative * gram).sum(dim=1)
+        half_derivative.diagonal().sub_((per_member * inverse).T)
         context.save_for_backward(half_derivative)
-        return total
+        return per_member.sum(dim=0)
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from skunderspec import DiverseEnsembleClassifier
 from skunderspec.datasets import make_redundant_cues
-from skunderspec.diversity._rivals import Comparison, largest_rival_set
+from skunderspec.diversity._comparison import Comparison, largest_distinct_set
 
 
 @cache
@@ -53,7 +53,7 @@ def test_the_rival_set_is_as_large_as_an_exhaustive_search_finds(seed, n_members
         return fits[list(members)].all() and all(distinct[p] for p in combinations(members, 2))
 
     subsets = (s for size in range(n_members + 1) for s in combinations(range(n_members), size))
-    rivals = largest_rival_set(fits, distinct | distinct.T)
+    rivals = largest_distinct_set(fits, distinct | distinct.T)
     assert is_valid(rivals)
     assert len(rivals) == max(len(subset) for subset in subsets if is_valid(subset))
 
@@ -117,9 +117,13 @@ def test_many_noisy_members_are_not_rivals_by_luck():
     rng = np.random.default_rng(0)
     y, others = rng.integers(2, size=60), rng.integers(2, size=200)
     inside, outside = (truth ^ (rng.random((12, len(truth))) < 0.2) for truth in (y, others))
-    before, after = (comparison := Comparison(inside, y, outside, 2)).disagreements
+    before, after = (
+        comparison := Comparison(
+            np.eye(2)[inside], y, np.eye(2)[outside], np.arange(60), np.arange(200)
+        )
+    ).disagreements
     assert (after - before).max() > 0.1
-    assert len(comparison.rivals(comparison.beats_chance, 0.1)) == 1
+    assert len(comparison.distinct_members(comparison.beats_chance, 0.1)) == 1
 
 
 def test_target_rows_as_validation_rows_draw_a_warning(recwarn):
@@ -138,3 +142,34 @@ def test_a_rare_column_is_ranked_by_its_effect():
     slopes = np.abs(fitted.input_gradients(X[:1])[0, 0])
     assert slopes[1] > slopes[0]
     assert fitted.diagnose(X, y, X_unlabeled=X).top_features() == [["x0", "x1"]]
+
+
+@pytest.mark.parametrize("is_in_fit", [False, True])
+def test_readings_that_drift_apart_are_one_explanation(is_in_fit):
+    rng = np.random.default_rng(0)
+    quantity = rng.normal(size=3000)
+    X, y = quantity[:, None] + 0.5 * rng.normal(size=(3000, 12)), quantity > 0
+    drifted = X[2000:] + rng.normal(size=12)
+    fitted = quick().fit(X[:1000], y[:1000], X_unlabeled=drifted if is_in_fit else None)
+    report = fitted.diagnose(X[1000:2000], y[1000:2000], X_unlabeled=drifted)
+    assert (report.disagreement_unlabeled - report.disagreement_in_domain).max() > 0.1
+    assert report.degree == 1
+    assert report.checks.groupby("check")["outcome"].unique().map(set).tolist() == [
+        {"passed"},
+        {"passed"},
+        {"failed"},
+    ]
+
+
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_patients_visits_show_no_cues_in_noise(is_told):
+    rng = np.random.default_rng(0)
+    patients = np.repeat(np.arange(90), 20)
+    X = rng.normal(size=(90, 24))[patients] + (0.7 if is_told else 0.1) * rng.normal(
+        size=(1800, 24)
+    )
+    y, groups = rng.integers(2, size=90)[patients], np.arange(24) // 8
+    fitted = quick(feature_groups=groups).fit(X, y, clusters=patients if is_told else None)
+    assert fitted.cues_.n_cues == 0
+    checks = fitted.cues_.checks.query("subject == 'feature_groups'")
+    assert checks["outcome"].tolist() == ["failed", "not reached"]

@@ -384,8 +384,21 @@ def test_a_failure_to_train_draws_a_warning(table, options, category):
         ensemble(n_estimators=2, independence="cosine", **options).fit(table.X, table.y)
 
 
-def test_a_wild_cell_is_named(table):
+def test_a_wild_cell_neither_hides_a_cue_nor_costs_a_row(table):
     X = table.X.copy()
-    X[0, 3] = 99999
-    with pytest.warns(DataScaleWarning, match="Column 3"):
-        ensemble(max_iter=20).fit(X, table.y)
+    X[0, table.feature_cues == 0] = 99999
+    assert best_members(ensemble().fit(X, table.y), table).min() > 0.95
+
+
+def test_too_many_features_for_support_are_refused_before_any_training():
+    X, unusable = sparse.eye_array(4, 50_001, format="csr"), torch.nn.Linear(1, 1)
+    with pytest.raises(ValueError, match="at most 50,000 features, and X has 50,001"):
+        ensemble(independence="support", module=unusable).fit(X, [0, 1, 0, 1])
+
+
+def test_labels_that_alternate_are_sampled_fairly(recwarn):
+    y = np.arange(12_000) % 2
+    X = np.random.default_rng(0).normal(size=(12_000, 2)) + y[:, None]
+    fitted = ensemble(n_estimators=2, independence="cosine", manifold=None).fit(X, y)
+    assert fitted.predict_proba(X)[:, 1].mean() == pytest.approx(0.5, abs=0.02)
+    assert not recwarn

@@ -103,3 +103,10 @@ def test_a_warm_start_keeps_the_cues_and_the_rows_that_were_held_back():
     assert fitted.history_[-1]["loss"] < loss
     with pytest.raises(ValueError, match="n_estimators=2; got 3"):
         fitted.set_params(n_estimators=3).fit(TABLE.X, TABLE.y, X_unlabeled=rows)
+
+
+def test_a_warm_start_refuses_a_column_that_has_begun_to_vary():
+    X = np.where(np.arange(20) == 3, 0, TABLE.X)
+    fitted = ensemble(warm_start=True, max_iter=2).fit(X, TABLE.y).fit(X[::-1], TABLE.y[::-1])
+    with pytest.raises(ValueError, match="Column 3 was constant"):
+        fitted.fit(TABLE.X, TABLE.y)

@@ -10,15 +10,12 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from skunderspec._nn.runtime import make_generator
-from skunderspec.diversity import _fused
-from skunderspec.diversity._objective import (
-    DiversityObjective,
-    ManifoldConstraint,
-    PredictionIndependence,
-)
+from skunderspec.diversity._algorithm import DiversityObjective
+from skunderspec.diversity._imitation import PredictionIndependence
+from skunderspec.diversity._manifold import ManifoldConstraint
 from skunderspec.diversity._stacks import ModuleStack, StackedMLP
-from skunderspec.losses import GradientCosineLoss, GradientSupportLoss, PredictionIndependenceLoss
-from skunderspec.losses._member_penalties import group_sums
+from skunderspec.losses import PredictionIndependenceLoss
+from skunderspec.losses._member_penalties import cosine_penalty, group_sums, support_penalty
 
 N_ROWS, N_FEATURES = 5, 6
 GROUPS = torch.tensor([0, 0, 1, 2, 2, 1])
@@ -84,8 +81,11 @@ def objective(projections, independence, hard, flat):
 
     units = projections.new_ones(N_FEATURES)
     manifold = ManifoldConstraint(lambda x: project, units, flat, None if hard else 0.3)
-    penalties = {"cosine": GradientCosineLoss(), "support": GradientSupportLoss(GROUPS)}
-    return loss_terms(DiversityObjective(penalties[independence], 7, manifold))
+    penalties = {
+        "cosine": cosine_penalty,
+        "support": lambda g: support_penalty(g, GROUPS.to(g[0].device), 3),
+    }
+    return loss_terms(DiversityObjective(7, penalties[independence], manifold))
 
 
 def loss_terms(objective):
@@ -119,20 +119,6 @@ def test_equation_3(independence, seed, n_members, hidden, n_classes, hard, flat
     assert ours.keys() == naive.keys()
     for name in naive:
         assert_same_value_and_gradient(ours[name], naive[name], list(networks.parameters()))
-
-
-@given(
-    seed=st.integers(0, 1000), n_members=st.integers(2, 7), cache=st.sampled_from([1, 300, 9999])
-)
-def test_the_fused_objective_is_equation_3(seed, n_members, cache):
-    networks, batch, projections = problem(seed, n_members, (4,), 2)
-    axes = torch.linalg.eigh(projections[0]).eigenvectors.T[3:]
-    with patch.object(_fused, "_CACHE_CELLS", cache):
-        ours = loss_terms(_fused.FusedCosineObjective(7, 0.3, axes))(networks, batch)
-    naive = naive_terms(networks, batch, projections[0].expand_as(projections), "cosine", False)
-    torch.testing.assert_close(ours, naive, rtol=1e-4, atol=1e-8)
-    totals = sum(ours.values()), sum(naive.values())
-    assert_same_value_and_gradient(*totals, list(networks.parameters()))
 
 
 @pytest.mark.parametrize("n_classes", [2, 3])
@@ -173,7 +159,7 @@ def test_many_groups_sum_like_few():
 
 def every_objective(batch, projections):
     on_unlabeled = PredictionIndependence(iter([batch]), PredictionIndependenceLoss())
-    yield loss_terms(DiversityObjective(on_unlabeled, 1))
+    yield loss_terms(DiversityObjective(1, of_predictions=on_unlabeled))
     for independence, hard, flat in product(["cosine", "support"], *[[False, True]] * 2):
         yield objective(projections, independence, hard, flat)
 

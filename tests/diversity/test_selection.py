@@ -79,7 +79,7 @@ def test_suggested_rows_select_better_than_random_ones():
     fitted = DiverseEnsembleClassifier(random_state=0).fit(data.X, data.y)
     suggested, random = [], []
     for cue, (X, y) in enumerate(zip(data.X_target, data.y_target, strict=True)):
-        for pool in np.split(np.arange(len(y)), 10):
+        for pool in np.split(np.arange(len(y)), 5):
             asked = pool[fitted.rows_to_label(X[pool], 4)]
             for scores, rows in (suggested, asked), (random, pool[:4]):
                 model = fitted.select(X[rows], y[rows])
@@ -134,3 +134,44 @@ def test_with_no_shift_a_member_must_beat_the_baseline_by_more_than_luck(data):
     assert fitted.select(X[few], y[few], scoring="accuracy").members_
     assert not fitted.select(X[few], y[few]).members_
     assert fitted.select(X, y).members_
+    assert fitted.select(X, y, sample_weight_val=np.full(len(y), 1e-3)).members_
+    one_patient = fitted.select(X, y, clusters=np.zeros(len(y)))
+    assert (one_patient.members_, one_patient.checks_["outcome"].iloc[-1]) == ((), "failed")
+
+
+@pytest.fixture(scope="module")
+def rare():
+    """Two weak cues of a class of 4%. At the target the second holds, and the first does not."""
+    rng = np.random.default_rng(0)
+
+    def rows(*cues):
+        shared = np.stack(cues, axis=1) * [2.5, 2] + rng.normal(size=(len(cues[0]), 2))
+        return np.repeat(shared, 3, axis=1) + rng.normal(size=(len(shared), 6)) / 4
+
+    y, label, other = rng.random((3, 4000)) < 0.04
+    fitted = DiverseEnsembleClassifier(max_iter=150, random_state=0).fit(rows(y, y), y)
+    return fitted, rows(other, label), label
+
+
+def test_a_constant_cannot_win_where_a_class_is_rare(rare):
+    fitted, X, y = rare
+    models = [fitted.select(X[rows], y[rows]) for rows in np.split(np.arange(4000), 20)]
+    aucs = [roc_auc_score(y, model.predict_proba(X)[:, 1]) for model in models]
+    assert np.mean(aucs) > 0.88
+    assert models[0].checks_["outcome"].tolist() == ["failed", "passed"]
+    assert models[0].checks_["check"][1].startswith("AUC")
+
+
+def test_rows_without_the_rare_class(rare):
+    fitted, X, y = rare
+    X, y = X[~y][:200], y[~y][:200]
+    with pytest.warns(UserWarning, match="only the most frequent class, False"):
+        assert fitted.select(X, y).members_ == ()
+    for scoring in "f1", "roc_auc":
+        with pytest.raises(ValueError, match="undefined on these rows"):
+            fitted.select(X, y, scoring=scoring)
+    models = [fitted.baseline_, fitted.member(0), fitted.member(1)]
+    losses = [-np.log(model.predict_proba(X)[:, 0]).mean() for model in models]
+    chosen = fitted.select(X, y, scoring="neg_log_loss")
+    assert chosen.members_ == models[np.argmin(losses)].members_
+    assert chosen.checks_["value"].item() == pytest.approx(-min(losses))

@@ -4,15 +4,17 @@ Independent components of the within-class residuals each belong to one cue. The
 one cue are uncorrelated, but they are large together, so their magnitudes can be grouped.
 """
 
+import warnings
 from itertools import combinations
 
 import numpy as np
-from scipy.linalg import orth, polar
+from scipy.linalg import orth
 from scipy.sparse.csgraph import connected_components
-from sklearn.decomposition import PCA
+from sklearn.decomposition import PCA, FastICA
+from sklearn.exceptions import ConvergenceWarning
 
 from skunderspec.diversity._cues._groups import Grouping, class_means, find_groups
-from skunderspec.diversity._cues._sample import RowSample
+from skunderspec.diversity._sample import RowSample
 from skunderspec.diversity._unmixing import Unmixing
 
 MAX_COMPONENTS, MIN_ROWS_PER_COMPONENT = 320, 10
@@ -47,12 +49,10 @@ def _independent_rotation(white: np.ndarray) -> np.ndarray:
 
     Components of one cue never settle among themselves, so there is no convergence to wait for.
     """
-    rotation = np.eye(white.shape[1], dtype=white.dtype)
-    for _ in range(_ICA_STEPS):
-        squashed = np.tanh(white @ rotation)
-        slopes = 1 - np.einsum("ij,ij->j", squashed, squashed) / len(white)
-        rotation = polar(white.T @ squashed / len(white) - rotation * slopes)[0]
-    return rotation
+    start = np.eye(white.shape[1], dtype=white.dtype)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        return FastICA(whiten=False, w_init=start, max_iter=_ICA_STEPS).fit(white).components_.T
 
 
 def _magnitudes(components: np.ndarray, y: np.ndarray) -> np.ndarray:

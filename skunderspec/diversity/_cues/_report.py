@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from skunderspec._evidence import Check, checks_table
 from skunderspec._saving import Saved
 
 _DESCRIPTIONS = {
@@ -13,6 +14,10 @@ _DESCRIPTIONS = {
     "columns": "in separate groups of columns",
     "components": "in separate groups of independent components",
     "recombination": "that come apart in the unlabeled rows",
+}
+_CHECKS = {
+    "cues": "cues that predict held-out labels",
+    "rivals": "cues that disagree more on the unlabeled rows",
 }
 
 
@@ -74,6 +79,18 @@ class Cues(Saved):
         columns = ["search", "cues", "rivals", "separation"]
         table = pd.DataFrame(self.searches, columns=columns).set_index("search")
         return table.assign(chosen=table.index == self.source)
+
+    @property
+    def checks(self) -> pd.DataFrame:
+        """What each search had to show, and whether it passed, failed or was not reached."""
+        tried, checks = {search["search"]: search for search in self.searches}, []
+        for source in _DESCRIPTIONS:
+            for key, name in _CHECKS.items():
+                if np.isnan(count := tried.get(source, {}).get(key, np.nan)):
+                    checks.append(Check.not_reached(name, source))
+                else:
+                    checks.append(Check.at_least(name, count, 2, source))
+        return checks_table(checks)
 
     def __repr__(self) -> str:
         verdict = "Found no two separate cues."

@@ -7,21 +7,21 @@ import numpy as np
 from scipy import sparse
 from sklearn.metrics import roc_auc_score
 
+from skunderspec._evidence import assign_folds, count_evidence, find_units
 from skunderspec._nn.inputs import Matrix
+from skunderspec.diversity._comparison import Comparison, strengths
 from skunderspec.diversity._cues._additive import MAX_CELLS, AdditiveModel, CueReader, Ridge
 from skunderspec.diversity._cues._components import find_component_groups
 from skunderspec.diversity._cues._groups import MAX_FEATURES, Grouping, find_groups
 from skunderspec.diversity._cues._report import Cues
-from skunderspec.diversity._cues._sample import RowSample, stack_rows
 from skunderspec.diversity._cues._span import compress
-from skunderspec.diversity._objective import unconstrained
-from skunderspec.diversity._rivals import Comparison, strengths
-from skunderspec.diversity._task import MemberTask
+from skunderspec.diversity._sample import RowSample, stack_rows
+from skunderspec.diversity._task import MemberTask, unconstrained
 from skunderspec.diversity._unlabeled import Unlabeled
 from skunderspec.diversity._unmixing import Unmixing
 
 MAX_MEMBERS = 256
-_MIN_ROWS, _MAX_HELD_OUT, _MAX_LINEAR_ROWS, _MAX_PLAIN_ROWS = 50, 5_000, 4_000, 1_000
+_MIN_UNITS, _MAX_HELD_OUT, _MAX_LINEAR_ROWS, _MAX_PLAIN_ROWS = 50, 5_000, 4_000, 1_000
 _MIN_EXCESS, _MIN_KEPT_STRENGTH = 0.08, 0.95
 _MARGIN = 0.08  # separations closer than this are a tie
 # Recombined rows include some like the training rows. Drifted ones can all be told from those.
@@ -66,7 +66,7 @@ def find_cues(
     may_unmix = task.settings.module is None and given is None and not keep_columns
     wants_groups, tried = independence in ("auto", "support"), []
     found = Finding(grouping=given)
-    if wants_groups and (grouping := given or _column_groups(sample, independence)):
+    if wants_groups and (grouping := given or _column_groups(sample)):
         found = Finding("columns" if given is None else "feature_groups", grouping=grouping)
     columns = found.grouping
     if may_unmix and independence != "prediction" and (span := compress(sample, columns)):
@@ -103,16 +103,9 @@ def _displaces(later: Finding, groups: Finding) -> bool:
     return later.separation - groups.separation > (-_MARGIN if are_parts else _MARGIN)
 
 
-def _column_groups(sample: RowSample, independence: str) -> Grouping | None:
-    if sample.X.shape[1] <= MAX_FEATURES:
-        return find_groups(sample.X, sample.y, sample.unlabeled)
-    if independence == "support":
-        raise ValueError(
-            f"independence='support' looks for groups among at most {MAX_FEATURES:,} features, "
-            f"and X has {sample.X.shape[1]:,}. Name the groups with feature_groups, or use "
-            "independence='cosine'."
-        )
-    return None
+def _column_groups(sample: RowSample) -> Grouping | None:
+    is_too_wide = sample.X.shape[1] > MAX_FEATURES
+    return None if is_too_wide else find_groups(sample.X, sample.y, sample.unlabeled)
 
 
 def _screen(
@@ -121,30 +114,33 @@ def _screen(
     """Train a network on each group alone, and see what it predicts for held-out rows."""
     assert found.grouping is not None
     groups = np.arange(found.grouping.n_groups)
-    if not 1 < len(groups) <= MAX_MEMBERS or len(sample.index) < _MIN_ROWS:
+    if not 1 < len(groups) <= MAX_MEMBERS or count_evidence(sample.units) < _MIN_UNITS:
         return replace(found, strengths=np.zeros(len(groups)))
     task = task.trial().with_scaling(found.unmixing or task.rows.scaling)
-    held_out = sample.index[: min(len(sample.index) // 4, _MAX_HELD_OUT)]
-    rows = replace(task.rows, index=np.setdiff1d(task.rows.index, held_out))
+    is_held_out = assign_folds(sample.units, 4, strata=sample.y, random_state=sample.seed) == 0
+    held_out = np.flatnonzero(is_held_out)[:_MAX_HELD_OUT]
+    rows = replace(task.rows, index=np.sort(sample.index[~is_held_out]))
     networks = task.new_networks(len(groups), found.grouping.masks(groups))
     replace(task, rows=rows).train(networks, unconstrained, "screening", share=0.5)
 
-    members, y = task.store(networks), rows.columns["y"][held_out]
-    inside = members.probabilities(rows.X[held_out], rows.device)
+    members, y, units = task.store(networks), sample.y[held_out], sample.units[held_out]
+    inside = members.probabilities(rows.X[sample.index[held_out]], rows.device)
     correlations = strengths(inside, y)
-    is_cue = correlations > max(0.05, 3.5 / len(y) ** 0.5)
+    is_cue = correlations > max(0.05, 3.5 / count_evidence(units) ** 0.5)
     found = replace(found, strengths=np.where(is_cue, correlations, 0))
     if unlabeled is None:
         return found
     others = unlabeled.X[np.concatenate([unlabeled.reserved, unlabeled.fitted])[:_MAX_HELD_OUT]]
     outside = members.probabilities(others, rows.device)
-    return found.with_evidence(_excess_among_rivals(inside, y, outside))
+    return found.with_evidence(
+        _excess_among_distinct(Comparison(inside, y, outside, units, find_units(others)))
+    )
 
 
 def _recombine(sample: RowSample, n_classes: int) -> list[Finding]:
     """Add cues to the additive model for as long as the reserved rows bear them out."""
     unlabeled: Matrix = sample.unlabeled
-    if min(len(sample.y), unlabeled.shape[0]) < _MIN_ROWS or n_classes**2 > MAX_CELLS:
+    if min(len(sample.y), unlabeled.shape[0]) < _MIN_UNITS or n_classes**2 > MAX_CELLS:
         return []
     X, y = sample.X[:_MAX_LINEAR_ROWS], sample.y[:_MAX_LINEAR_ROWS]
     reserved, fitted = unlabeled[: sample.n_reserved], unlabeled[sample.n_reserved :]
@@ -155,7 +151,8 @@ def _recombine(sample: RowSample, n_classes: int) -> list[Finding]:
         return [best]
     for n_cues in takewhile(lambda n: n_classes**n <= MAX_CELLS, count(2)):
         reader, inside = AdditiveModel(ridge, y, n_classes, n_cues).fit(rng)
-        excess = _excess_among_rivals(inside, y, reader.probabilities(reserved))
+        outside, units = reader.probabilities(reserved), sample.units[: len(y)]
+        excess = _excess_among_distinct(Comparison(inside, y, outside, units, find_units(reserved)))
         strength = strengths(inside, y)
         # Two halves of one cue can pass as rivals, but they are weaker than the whole.
         is_split = best.n_cues and strength.min() < _MIN_KEPT_STRENGTH * best.strengths.min()
@@ -172,10 +169,9 @@ def _linear_strength(ridge: Ridge, y: np.ndarray, n_classes: int) -> float:
     return float(strengths(ridge.fit(np.eye(n_classes)[y])[1][None], y)[0])
 
 
-def _excess_among_rivals(inside: np.ndarray, y: np.ndarray, outside: np.ndarray) -> np.ndarray:
-    comparison = Comparison(inside.argmax(axis=2), y, outside.argmax(axis=2), inside.shape[2])
-    rivals = list(comparison.rivals(comparison.beats_chance, _MIN_EXCESS))
-    return comparison.excess[rivals][:, rivals]
+def _excess_among_distinct(comparison: Comparison) -> np.ndarray:
+    members = list(comparison.distinct_members(comparison.beats_chance, _MIN_EXCESS))
+    return comparison.excess[members][:, members]
 
 
 def _report(

@@ -9,7 +9,7 @@ from scipy import sparse
 from scipy.linalg import eigh
 
 from skunderspec.diversity._cues._groups import Grouping, dense
-from skunderspec.diversity._cues._sample import MAX_CELLS, RowSample
+from skunderspec.diversity._sample import MAX_CELLS, RowSample
 from skunderspec.diversity._unmixing import Unmixing
 
 _MIN_FEATURES, _MIN_SAVING = 4096, 4

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from scipy import sparse
 
+from skunderspec._evidence import find_units
 from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows
 from skunderspec._nn.runtime import draw_seed
 from skunderspec._nn.scaling import Scaling
@@ -25,6 +26,7 @@ class RowSample:
 
     X: Matrix
     y: np.ndarray
+    units: np.ndarray  # shared by the rows of a cluster, and by near copies
     unlabeled: Matrix | None  # the reserved rows first
     n_reserved: int
     index: np.ndarray  # where the rows of X came from
@@ -32,17 +34,25 @@ class RowSample:
     seed: int
 
     @classmethod
-    def draw(cls, task: MemberTask, unlabeled: Unlabeled | None, scaling: Scaling) -> Self:
-        rows, generator = task.rows, task.trainer.generator
+    def draw(
+        cls, task: MemberTask, unlabeled: Unlabeled | None, clusters: np.ndarray | None = None
+    ) -> Self | None:
+        """None for token ids, mappings and Datasets."""
+        rows, generator, scaling = task.rows, task.trainer.generator, task.statistics
+        if scaling is None:
+            return None
         size = min(MAX_ROWS, max(MIN_ROWS, MAX_CELLS // len(scaling.mean)))
-        index = rows.index[torch.randperm(len(rows), generator=generator)[:size].numpy()]
+        index = rows.index[
+            torch.randperm(len(rows), generator=generator, device="cpu")[:size].numpy()
+        ]
         others, n_reserved, keep_sparse = None, 0, sparse.issparse(rows.X)
         if unlabeled is not None:
             chosen = np.concatenate([unlabeled.reserved, unlabeled.fitted[:size]])
             others = _scaled(unlabeled.X, chosen, scaling, keep_sparse)
             n_reserved = len(unlabeled.reserved)
         X, y = _scaled(rows.X, index, scaling, keep_sparse), rows.columns["y"][index]
-        return cls(X, y, others, n_reserved, index, scaling, draw_seed(generator))
+        units = find_units(X, None if clusters is None else clusters[index], y=y)
+        return cls(X, y, units, others, n_reserved, index, scaling, draw_seed(generator))
 
     @property
     def origin(self) -> np.ndarray:
@@ -74,7 +84,8 @@ def stack_rows(first: Matrix, second: Matrix) -> Matrix:
 
 def _scaled(X: Matrix, index: np.ndarray, scaling: Scaling, keep_sparse: bool) -> Matrix:
     if keep_sparse:
-        return (sparse.csr_array(X[index]) @ sparse.diags_array(scaling.gain)).astype(np.float32)
+        bounded = scaling.bound(sparse.csr_array(X[index]))
+        return (bounded @ sparse.diags_array(scaling.gain)).astype(np.float32)
     scaled = np.empty((len(index), len(scaling.mean)), dtype=np.float32)
     for part in chunk_slices(*scaled.shape):
         scaled[part] = scaling.apply(flatten_rows(read_rows(X, index[part])))
