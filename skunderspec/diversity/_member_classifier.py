@@ -13,13 +13,14 @@ from torch import nn
 from skunderspec._evidence import Check, checks_table
 from skunderspec._nn.estimator import check_fitted_inputs
 from skunderspec._nn.inputs import Matrix
+from skunderspec._nn.runtime import OwnDefaultDevice
 from skunderspec._saving import Saved
 from skunderspec.diversity._members import Members, StoredModules
 
 _INPUT_ATTRIBUTES = ("classes_", "n_features_in_", "feature_names_in_", "_row_shape", "_input_type")
 
 
-class MemberClassifier(Saved, ClassifierMixin, BaseEstimator):
+class MemberClassifier(OwnDefaultDevice, Saved, ClassifierMixin, BaseEstimator):
     """A fitted network that a :class:`~skunderspec.DiverseEnsembleClassifier` hands out.
 
     It is the ensemble's baseline, one of its members, or a network distilled from several. It

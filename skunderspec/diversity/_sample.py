@@ -42,9 +42,7 @@ class RowSample:
         if scaling is None:
             return None
         size = min(MAX_ROWS, max(MIN_ROWS, MAX_CELLS // len(scaling.mean)))
-        index = rows.index[
-            torch.randperm(len(rows), generator=generator, device="cpu")[:size].numpy()
-        ]
+        index = rows.index[torch.randperm(len(rows), generator=generator)[:size].numpy()]
         others, n_reserved, keep_sparse = None, 0, sparse.issparse(rows.X)
         if unlabeled is not None:
             chosen = np.concatenate([unlabeled.reserved, unlabeled.fitted[:size]])

@@ -14,6 +14,7 @@ from skunderspec._nn import probing
 from skunderspec._nn.batching import Batch, Rows
 from skunderspec._nn.inputs import CHUNK_CELLS, Matrix
 from skunderspec._nn.rare_classes import rare_class_shifts
+from skunderspec._nn.runtime import move
 from skunderspec._nn.scaling import Scaling
 from skunderspec._nn.schedule import Schedule
 from skunderspec._nn.settings import Settings, resolve
@@ -145,9 +146,8 @@ class MemberTask:
         )
 
     def _with_noise(self, size: float, batch: Batch) -> Batch:
-        noise = torch.randn(batch["x"].shape, generator=self.trainer.generator, device="cpu")
-        noise = noise.to(self.rows.device, non_blocking=True)
-        return {**batch, "x": batch["x"].add(noise, alpha=size)}
+        noise = torch.randn(batch["x"].shape, generator=self.trainer.generator)
+        return {**batch, "x": batch["x"].add(move(noise, self.rows.device), alpha=size)}
 
     def store(self, networks: Networks) -> Members:
         return Members.store(networks, self.rows.scaling)

@@ -28,7 +28,7 @@ class Unlabeled:
     @classmethod
     def split(cls, X: Matrix, generator: torch.Generator, seen: np.ndarray) -> Self:
         """A warm start reserves rows that are not among those ``seen`` in earlier fits."""
-        order = torch.randperm(X.shape[0], generator=generator, device="cpu").numpy()
+        order = torch.randperm(X.shape[0], generator=generator).numpy()
         order = order[np.argsort(~_is_unseen(X, seen)[order], kind="stable")]
         reserved, fitted = np.split(order, [min(len(order) // 5, _MAX_RESERVED)])
         return cls(X, reserved, fitted[:_MAX_FITTED])
