@@ -1,20 +1,24 @@
 """Base models for the adaptation benchmark, each trained with one environment left out."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from joblib import Memory
+from sklearn.decomposition import TruncatedSVD
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from benchmarks._base_scores import model_steps
-from benchmarks._data import ENVIRONMENT_SETS, load_environments
+from benchmarks._data import DATA, ENVIRONMENT_SETS, FURTHER_SETS, RealData, load_environments
 from benchmarks._report import OUTPUT
 
 PENALTIES = np.logspace(-3, 2, 6)
+UNTUNED_SETS = (*FURTHER_SETS, "actions")
+# These keep the cost of the large untuned sets in bounds.
+MOST_SITES, MOST_ROWS = 12, 10_000
 
 
 class Site(NamedTuple):
@@ -22,30 +26,45 @@ class Site(NamedTuple):
     name: str
     features: Any  # as the base model gets them: numbers, dense or sparse
     y: np.ndarray  # column numbers
-    scores: np.ndarray  # the base model's probabilities
+    model: Any
 
 
-def left_out_sites(model: str) -> Iterator[Site]:
-    """Every environment of every data set. They are cached in the output folder."""
-    score = Memory(OUTPUT / "cache", verbose=0).cache(_score_sites)
-    for data_set in ENVIRONMENT_SETS:
-        yield from score(data_set, model)
+def left_out_sites(data_set: str, model: str) -> list[Site]:
+    """The environments of a data set, each with its base model. They are cached."""
+    return Memory(OUTPUT / "cache", verbose=0).cache(_train_models)(data_set, model)
 
 
-def _score_sites(data_set: str, model: str) -> list[Site]:
-    X, labels, groups, preprocessor = load_environments(data_set)
+def _train_models(data_set: str, model: str) -> list[Site]:
+    X, labels, groups, preprocessor = _load(data_set)
     y = np.unique(labels, return_inverse=True)[1]
+    rng, is_whole = np.random.default_rng(0), data_set in ENVIRONMENT_SETS
+
+    def sample(values: np.ndarray, size: int) -> np.ndarray:
+        return values if is_whole else np.sort(rng.permutation(values)[:size])
+
     sites = []
-    for name in np.unique(groups):
-        known, new = np.flatnonzero(groups != name), np.flatnonzero(groups == name)
+    for name in ["test"] if data_set == "actions" else sample(np.unique(groups), MOST_SITES):
+        known, new = (
+            sample(np.flatnonzero(at), MOST_ROWS) for at in (groups != name, groups == name)
+        )
         train = preprocessor.fit_transform(X.take(known, axis=0))
         if model == "logistic":
             fitted = _tuned_logistic(train, y[known])
         else:
-            fitted = make_pipeline(*model_steps(data_set, model, seed=0)).fit(train, y[known])
+            steps = model_steps(data_set, model, seed=0)
+            if len(steps) == 1 and train.shape[1] > 200:
+                steps.insert(0, TruncatedSVD(64, random_state=0))
+            fitted = make_pipeline(*steps).fit(train, y[known])
         features = preprocessor.transform(X.take(new, axis=0))
-        sites.append(Site(data_set, str(name), features, y[new], fitted.predict_proba(features)))
+        sites.append(Site(data_set, str(name), features, y[new], fitted))
     return sites
+
+
+def _load(data_set: str) -> RealData:
+    if data_set != "actions":
+        return load_environments(data_set)
+    arrays = np.load(DATA / "shortcuts" / "actions_dinov2.npz")
+    return RealData(arrays["X"].astype(np.float32), arrays["y"], arrays["split"], StandardScaler())
 
 
 def _tuned_logistic(X: Any, y: np.ndarray) -> LogisticRegression:
