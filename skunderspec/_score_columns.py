@@ -52,7 +52,7 @@ def named_classes(scores: Any, labels: np.ndarray, name: str = "scores") -> np.n
 
     None if there is one column, or the names say nothing about the labels.
     """
-    names = _column_names(scores)
+    names = column_names(scores)
     if len(names) < 2:
         return None
     found = np.sort(pd.unique(labels).astype(labels.dtype))
@@ -74,7 +74,7 @@ def named_classes(scores: Any, labels: np.ndarray, name: str = "scores") -> np.n
 
 def class_of_single_column(scores: Any, classes: np.ndarray) -> str | None:
     """The class that a lone column is named for. A number is no name: pandas gives it unasked."""
-    names = _column_names(scores)
+    names = column_names(scores)
     is_text = len(names) == 1 and isinstance(names[0], str) and classes.dtype.kind in "OU"
     return names[0] if is_text and (classes == names[0]).any() else None
 
@@ -111,10 +111,10 @@ def refuse_reversed(
 
 
 def has_names(scores: Any) -> bool:
-    return any(name is not None for name in _column_names(scores))
+    return any(name is not None for name in column_names(scores))
 
 
-def _column_names(scores: Any) -> list[Any]:
+def column_names(scores: Any) -> list[Any]:
     # pyarrow's `columns` holds the data.
     for attribute in ("column_names", "columns"):
         if hasattr(type(scores), attribute):
@@ -124,7 +124,7 @@ def _column_names(scores: Any) -> list[Any]:
 
 def _find_columns(scores: Any, classes: np.ndarray, name: str) -> list[int] | None:
     """The column of each class, if the names tell."""
-    names = _column_names(scores)
+    names = column_names(scores)
     if len(names) < 2:
         return None
     spellings = list(_spellings(names))

@@ -90,10 +90,14 @@ class TableVectorizer:
         if is_gap.any():
             blocks.append(_gaps(self._numbers(table, self.columns[is_gap], name)))
         for column in np.unique(self.columns[is_text]):
-            codes, texts = _distinct_texts(table.iloc[:, column])
-            hashes = self.keys[self.columns == column].tolist()
-            counter = CountVectorizer(analyzer=_hashed_tokens, vocabulary=hashes, dtype=np.float64)
-            blocks.append(counter.transform(texts)[codes])
+            codes, in_texts, tokens = _tokenise(table.iloc[:, column])
+            hashes = pd.Index(self.keys[self.columns == column])
+            features = hashes.get_indexer(list(map(hash_token, tokens)))
+            known = np.flatnonzero(features >= 0)
+            cells = np.ones(len(known)), (known, features[known])
+            blocks.append(
+                (in_texts @ sparse.csr_array(cells, (len(tokens), len(hashes)))).sign()[codes]
+            )
         if self.is_sparse:
             return sparse.hstack(list(map(sparse.csr_array, blocks)), "csr")
         return dense(blocks[0]) if len(blocks) == 1 else np.hstack(list(map(dense, blocks)))
@@ -111,8 +115,8 @@ class TableVectorizer:
         """
         table, tokens = self._aligned(X), {}
         for column in np.unique(self.columns[np.isin(self.kinds, ["value", "word"])]):
-            for text in _distinct_texts(table.iloc[:, column])[1]:
-                tokens.update({hash_token(token): token for token in _tokens(text)})
+            found = set().union(*map(_tokens, _distinct_texts(table.iloc[:, column])[1]))
+            tokens.update({hash_token(token): token for token in found})
         forms = {"missing": "{} is missing", "value": "{} is {!r}", "word": "{} has {!r}"}
         return [
             forms.get(kind, "{}").format(self.column_name(column), tokens.get(key, "?"))
@@ -261,16 +265,17 @@ def _tokens(text: str) -> set[str]:
     return {text, *re.findall(r"\w+", text.casefold())} if " " in text else {text}
 
 
-def _hashed_tokens(text: str) -> set[float]:
-    return set(map(hash_token, _tokens(text)))
+def _tokenise(column: pd.Series) -> tuple[np.ndarray, Any, np.ndarray]:
+    """Each row's position among the distinct texts, the tokens in each of those, and all tokens."""
+    codes, texts = _distinct_texts(column)
+    counter = CountVectorizer(analyzer=_tokens)
+    return codes, sparse.csr_array(counter.fit_transform(texts)), counter.get_feature_names_out()
 
 
 def _common_tokens(column: pd.Series, units: np.ndarray | None) -> dict[str, str]:
     """The kind of each value or word that is shared widely enough to describe no one patient."""
-    codes, texts = _distinct_texts(column)
-    counter = CountVectorizer(analyzer=_tokens)
-    in_texts = sparse.csr_array(counter.fit_transform(texts))
-    tokens = counter.get_feature_names_out()
+    codes, in_texts, tokens = _tokenise(column)
+    texts = _distinct_texts(column)[1]
     units = np.arange(len(codes)) if units is None else pd.factorize(units)[0]
     in_units = sparse.csr_array(
         (np.ones(len(codes)), (units, codes)), (units.max() + 1, len(texts))

@@ -33,6 +33,8 @@ def _returns_logits(adapter: ModelAdapter) -> bool:
         return adapter.output == "logit"
     if _is_module(model):
         return not (_libraries.is_keras(model) and _libraries.keras_gives_probabilities(model))
+    if _libraries.is_raw_catboost_classifier(model):
+        return True
     return hasattr(model, "decision_function") and not hasattr(model, "predict_proba")
 
 
@@ -60,7 +62,7 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
     Parameters
     ----------
     model : object
-        An XGBoost or LightGBM ``Booster``, a ``torch.nn.Module``, a Keras model, a classifier, a
+        An XGBoost or LightGBM ``Booster``, a CatBoost, torch or Keras model, a classifier, a
         function of ``X``, or any object with a ``predict`` method. It returns scores of shape
         (n_samples,) or (n_samples, 1) for the second of two classes, or else (n_samples,
         n_classes). A Booster that stopped early uses the trees up to its best round.
@@ -133,9 +135,9 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
 
     @property
     def classes_(self) -> np.ndarray:
-        if isinstance(self.classes, tuple) and self.classes == (0, 1):
-            return np.asarray(getattr(self.model, "classes_", self.classes))
-        return np.asarray(self.classes)
+        is_default = isinstance(self.classes, tuple) and self.classes == (0, 1)
+        own = _libraries.own_classes(self.model) if is_default else None
+        return np.asarray(self.classes if own is None else own)
 
     def fit(self, X: Any = None, y: Any = None) -> Self:
         """Check the parameters, and leave the model as it is."""
@@ -158,13 +160,18 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
             return softmax(logits, axis=1) if logits.ndim == 2 else expit(np.c_[-logits, logits])
         scores = self._scores(X)
         probabilities = np.hstack([1 - scores, scores]) if scores.shape[1] == 1 else scores
+        if are_probabilities(scores) and _libraries.is_one_vs_all(self.model):
+            probabilities = probabilities / probabilities.sum(axis=1, keepdims=True)
         sums = probabilities.sum(axis=1)
         if np.isfinite(sums).all() and (
             not are_probabilities(probabilities) or np.abs(sums - 1).max() > _SUM_TOLERANCE
         ):
+            remedy = 'Pass output="logit" to ModelAdapter.'
+            if are_probabilities(scores):
+                remedy = "If each is one class against the rest, divide each row by its sum."
             raise ValueError(
                 f"The model returned scores from {scores.min():.3g} to {scores.max():.3g} that "
-                'are not probabilities. Pass output="logit" to ModelAdapter.'
+                f"are not probabilities that sum to 1. {remedy}"
             )
         return probabilities.clip(0, 1)
 
@@ -209,7 +216,7 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
             return (
                 np.log(np.clip(probabilities, _TINY, 1)) if _returns_logits(self) else probabilities
             )
-        if hasattr(model, "classes_"):
+        if _libraries.gives_only_labels(model):
             raise ValueError(
                 f"This {type(model).__name__} has neither predict_proba nor decision_function, so "
                 "it gives labels and no scores. Pass a classifier that has one, in "

@@ -21,7 +21,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._parameters import N_JOBS, NONE, Rule, fit_method, integer, one_of
 from skunderspec._saving import Saved
-from skunderspec.calibration import _json, _scores, _sources, _warnings
+from skunderspec._searches import UsesGroups
+from skunderspec._validation import quote, warn_of_weak_environments
+from skunderspec._warn import warn
+from skunderspec.calibration import _json, _migrations, _score_types, _scores, _sources
 from skunderspec.calibration._scores import CalibrationRows
 
 # Dual weights below this are the solver's rounding.
@@ -52,7 +55,20 @@ def accept_what_it_does(model: Any, tags: Tags) -> Tags:
     return tags
 
 
+def warn_of_thin_rows(rows: CalibrationRows, model: Any, has_groups: bool) -> None:
+    """Name the classes and environments about which the rows say little."""
+    if not rows.has_class.all():
+        hint = " If X holds features and not scores, pass the model as estimator." * (model is None)
+        warn(
+            f"No calibration row has class {quote(rows.classes[~rows.has_class])}, so the model's "
+            f"probability for it cannot be recalibrated. Add rows of every class.{hint}",
+        )
+    if has_groups:
+        warn_of_weak_environments(rows.environments, rows.codes, rows.labels, min_rows=10)
+
+
 class BaseCalibrator(
+    UsesGroups,
     Saved,
     ClassNamePrefixFeaturesOutMixin,
     ClassifierMixin,
@@ -62,7 +78,7 @@ class BaseCalibrator(
 ):
     """A subclass says how to fit, apply, write and read its map."""
 
-    __metadata_request__fit: ClassVar = {"groups": True}
+    __metadata_request__fit: ClassVar = {"groups": True, "clusters": True}
     _rules: ClassVar[dict[str, Rule]] = {
         "estimator": one_of(None, "precomputed") | CLASSIFIER,
         "cv": NONE | integer(2) | Rule("a splitter or a list of splits", _is_splitter),
@@ -72,6 +88,12 @@ class BaseCalibrator(
     cv: Any
     n_jobs: int | None
     environment_weights_: np.ndarray
+    _migrate = staticmethod(_migrations.migrate_calibrator)
+
+    @property
+    def _needs_log_odds(self) -> bool:
+        """Whether the map is meaningless for scores in other units, such as percentages."""
+        return False
 
     @abstractmethod
     def _fit_map(self, rows: CalibrationRows) -> None:
@@ -97,6 +119,7 @@ class BaseCalibrator(
         sample_weight: ArrayLike | None = None,
         *,
         groups: ArrayLike | None = None,
+        clusters: ArrayLike | None = None,
         **fit_params: Any,
     ) -> Self:
         """Fit the map, and the model too unless it is frozen.
@@ -108,10 +131,13 @@ class BaseCalibrator(
         y : array-like of shape (n_samples,)
             The class labels.
         sample_weight : array-like of shape (n_samples,), default=None
-            How many times each row counts. Weights that average less than 1 are scaled up to 1.
+            How much each row matters. Their scale changes nothing in the map.
         groups : array-like of shape (n_samples,), default=None
             The environment of each row. The splitter ``cv`` gets it too. Without it, all rows
             form one environment, with a ``MissingGroupsWarning``.
+        clusters : array-like of shape (n_samples,), default=None
+            The patient or slide of each row. Cross-fitting keeps each on one side, and shrinkage
+            and smoothing count it once. Near copies of a row are treated so without being named.
         **fit_params : dict
             Arguments for the ``fit`` of an unfitted model, or any routed metadata.
 
@@ -120,14 +146,17 @@ class BaseCalibrator(
         self : object
             The fitted calibrator.
         """
-        model, rows = _sources.score_rows(self, X, y, sample_weight, groups, fit_params)
-        _sources.keep_source(self, model, X)
+        model, rows = _sources.score_rows(self, X, y, sample_weight, groups, fit_params, clusters)
+        if self._needs_log_odds:
+            _score_types.require_log_odds(rows)
+        warn_of_thin_rows(rows, model, has_groups=groups is not None or len(rows.environments) > 1)
+        _sources.keep_source(self, model, X, rows)
         return self._fit_rows(rows)
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Calibrated probabilities, of shape (n_samples, n_classes). They need no ``groups``."""
         check_is_fitted(self)
-        return self.calibrate(_sources.new_scores(self, X))
+        return _scores.to_distribution(self._apply_map(_sources.new_scores(self, X)))
 
     def predict(self, X: Any) -> np.ndarray:
         """The class with the highest calibrated probability, of shape (n_samples,)."""
@@ -153,16 +182,25 @@ class BaseCalibrator(
             The calibrated probabilities.
         """
         check_is_fitted(self)
-        checked = _scores.check_scores(scores, self.classes_)
-        reduced = _scores.reduce_columns(checked, self.score_type_, len(self.classes_))
-        if self.score_type_ == "probability":
-            _warnings.warn_unless_probabilities(reduced)
-        return _scores.to_distribution(self._apply_map(reduced))
+        return _scores.to_distribution(
+            self._apply_map(_sources.given_scores(self, scores, "scores"))
+        )
 
-    def to_json(self) -> str:
-        """The fitted map, without the model, as text in the format of :doc:`/json_format`."""
+    def to_json(self, *, environment_names: bool = False) -> str:
+        """The fitted map, without the model, as text in the format of :doc:`/json_format`.
+
+        Parameters
+        ----------
+        environment_names : bool, default=False
+            Whether to write the environments' names. Otherwise they are numbered.
+
+        Returns
+        -------
+        text : str
+            The content of the file.
+        """
         check_is_fitted(self)
-        return _json.write(self, self._write_map())
+        return _json.write(self, self._write_map(), environment_names)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:

@@ -18,12 +18,16 @@ from skunderspec._parameters import check_parameter, number
 from skunderspec._saving import Saved
 from skunderspec._tensors import from_tensor
 from skunderspec._validation import encode_groups, quote
-from skunderspec.calibration._base import BaseCalibrator
+from skunderspec.calibration._base import BaseCalibrator, warn_of_thin_rows
 from skunderspec.calibration._custom import CustomCalibrator, is_method
 from skunderspec.calibration._identity import IdentityCalibrator
 from skunderspec.calibration._isotonic import RobustIsotonicCalibrator
 from skunderspec.calibration._logistic import RobustLogisticCalibrator
-from skunderspec.calibration._scores import CalibrationRows, to_distribution, to_probabilities
+from skunderspec.calibration._scores import (
+    CalibrationRows,
+    scores_to_probabilities,
+    to_distribution,
+)
 from skunderspec.calibration._sources import keep_source, score_rows
 from skunderspec.metrics import expected_calibration_error
 
@@ -138,6 +142,7 @@ def compare_calibrators(
     *,
     groups: ArrayLike,
     sample_weight: ArrayLike | None = None,
+    clusters: ArrayLike | None = None,
     candidates: Sequence[Any] | Mapping[str, Any] | None = None,
     evidence: float = 1.0,
     min_gain: float = 0.0,
@@ -164,7 +169,10 @@ def compare_calibrators(
     groups : array-like of shape (n_samples,)
         The environment of each row. At least two are needed.
     sample_weight : array-like of shape (n_samples,), default=None
-        How many times each row counts within its environment.
+        How much each row matters within its environment. Their scale changes nothing.
+    clusters : array-like of shape (n_samples,), default=None
+        The patient or slide of each row. Each counts once as evidence, and no model scores one
+        that it was trained on. Near copies of a row are treated so without being named.
     candidates : list or dict, default=None
         The rows of the table to compute, beside "none". By default all: "temperature", "sigmoid"
         and "isotonic", each followed by "_balanced", "_regret" or "_brier", and the baselines
@@ -217,12 +225,13 @@ def compare_calibrators(
         check_parameter(name, value, BaseCalibrator._rules[name])
 
     scorer = IdentityCalibrator(**source)
-    model, rows = score_rows(scorer, X, y, sample_weight, groups, dict(params or {}))
+    model, rows = score_rows(scorer, X, y, sample_weight, groups, dict(params or {}), clusters)
     _require_two(rows.environments)
+    warn_of_thin_rows(rows, model, has_groups=True)
     names, scores = list(named), _held_out_scores(list(named.values()), rows, n_jobs)
     best_name = names[_choose(names, _Scores(*scores), evidence, min_gain)]
     best = clone(named[best_name]).set_params(**source)._fit_rows(rows)
-    keep_source(best, model, X)
+    keep_source(best, model, X, rows)
     return CalibratorComparison(best_name, best, names, scores)
 
 
@@ -305,8 +314,9 @@ def _score_fold(
 
 def _score_site(calibrators: list[BaseCalibrator], site: CalibrationRows) -> _Scores:
     shares, events, labels = site.shares, site.events, np.arange(len(site.classes))
+    units = pd.factorize(site.units)[0]  # the rows of a unit are lucky or unlucky together
     named = None if len(labels) == 2 else labels  # 0 and 1 are checked faster unnamed
-    raw, scores = to_probabilities(site.scores, site.score_type), []
+    raw, scores = scores_to_probabilities(site.scores, site.score_type), []
     for calibrator in calibrators:
         p = to_distribution(calibrator._apply_map(site.scores))
         mapped = p[:, -events.shape[1] :]
@@ -318,7 +328,7 @@ def _score_site(calibrators: list[BaseCalibrator], site: CalibrationRows) -> _Sc
                 shares @ ((mapped - events) ** 2).sum(axis=1),
                 expected_calibration_error(site.labels, p, labels=named, sample_weight=shares),
                 shares @ (p.argmax(axis=1) == site.labels),
-                shares @ variances / site.weights.sum(),
+                np.square(np.bincount(units, shares * np.sqrt(variances))).sum(),
             ]
         )
     return _Scores(*np.transpose(scores))

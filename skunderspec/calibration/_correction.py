@@ -4,7 +4,7 @@ With z the model's centred log-probabilities and x the features, a correction ha
 ``slope * z + intercepts + x @ coefficients``. Normal priors centre it on the model as it is.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,14 +13,18 @@ from scipy.optimize import minimize
 from scipy.sparse import csr_array
 from scipy.special import log_softmax, softmax
 
+from skunderspec._evidence import Gain, assign_folds, evidence_weights, paired_gain
+from skunderspec.calibration._copies import join_repeats
+
 _N_FOLDS = 5
-_LOWEST_LOG_PROBABILITY = -12
+# A model's certainty beyond this says little, and keeps only enough slope to rank the rows.
+_LOWEST_LOG_PROBABILITY, _TAIL_SLOPE = -12, 0.01
 # Folds share most of their training rows, so their likelihood overstates what a few labels know.
 _TRUST = 0.6
-# Added to the probability of a held-out label, so that one stray row cannot veto a correction.
-_STRAY = 0.02
+# A held-out label is taken to be random this often, so that one stray row cannot veto a correction.
+_STRAY = 0.05
 # The loss's curvature in a typical row, which puts the parameters on one scale for the optimiser.
-_CURVATURE = 0.05
+_CURVATURE = 0.1
 
 
 class Prior(NamedTuple):
@@ -51,78 +55,122 @@ class Corrections(NamedTuple):
     slopes: np.ndarray
     intercepts: np.ndarray  # (n_priors, n_classes)
     coefficients: np.ndarray  # (n_priors, n_features, n_classes)
+    tail_slope: float
 
-    def predict(self, probabilities: np.ndarray, features: np.ndarray) -> np.ndarray:
-        logits = self.slopes[:, None, None] * _centred_logs(probabilities)
-        logits += self.intercepts[:, None] + features @ self.coefficients
-        return np.einsum("p,pnk->nk", self.weights, softmax(logits, axis=2)).clip(0, 1)
+    def predict(self, logs: np.ndarray, features: Any, offsets: np.ndarray) -> np.ndarray:
+        """From the model's log-probabilities. The rows' features are ``features + offsets``."""
+        z, mixture = _centred(logs, self.tail_slope), np.zeros_like(logs)
+        for weight, slope, intercepts, coefficients in zip(*self[:4], strict=True):
+            logits = slope * z + intercepts
+            if coefficients.any():
+                logits += features @ coefficients + offsets @ coefficients
+            mixture += weight * softmax(logits, axis=1)
+        return mixture.clip(0, 1)
 
 
 class _Cases(NamedTuple):
-    """The distinct rows, so that the copies of a row cannot vouch for each other across folds."""
+    """The distinct rows of each unit, with weights that sum to the evidence."""
 
     z: np.ndarray  # (n_cases, n_classes)
     features: np.ndarray  # (n_cases, n_features)
-    counts: np.ndarray  # (n_cases, n_classes): how often each label was seen
+    counts: np.ndarray  # (n_cases, n_classes): the weight of each label
+    units: np.ndarray  # in the order of the model's error
+    of_rows: np.ndarray  # (n_samples,): each row's case
 
 
 def fit_corrections(
-    probabilities: np.ndarray, features: np.ndarray, labels: np.ndarray, weights: np.ndarray
-) -> Corrections:
-    """Fit a correction under each prior, and weigh it by its likelihood on held-out rows."""
-    z, features, counts = _distinct_cases(_centred_logs(probabilities), features, labels, weights)
-    held_out = _folds(counts.sum(axis=1))
-    training = np.vstack([1 - held_out, np.ones(len(z))])  # the last fit sees all rows
-    axes = _principal_axes(features)
-    design = np.column_stack([np.ones(len(z)), features @ axes])
+    logs: np.ndarray,
+    features: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    units: np.ndarray,
+    unadapted: np.ndarray,
+) -> tuple[Corrections, Gain]:
+    """Fit a correction under each prior, and weigh it by its likelihood on held-out units.
 
-    evidence, parameters = [], []
+    The gain is the held-out fall in the Brier score from the probabilities ``unadapted``.
+    """
+    cases = _distinct_cases(_centred(logs, _TAIL_SLOPE), features, labels, weights, units)
+    z, counts = cases.z, cases.counts
+    # Units that are neighbours in error go to different folds, which so get like shares of it.
+    folds = assign_folds(cases.units, _N_FOLDS, strata=cases.units // _N_FOLDS, random_state=0)
+    training = folds != np.arange(_N_FOLDS + 1)[:, None]  # the last fit sees all rows
+    axes = _principal_axes(cases.features)
+    design = np.column_stack([np.ones(len(z)), cases.features @ axes])
+    priors = [prior for prior in PRIORS if axes.size or not prior.coefficient]
+
+    held_out, parameters = [], []
     changes = np.zeros((len(training), 1 + design.shape[1] * z.shape[1]))
-    for prior in PRIORS:
-        if prior.coefficient and not axes.size:
-            break
+    for prior in priors:
         if prior.slope:
             width = design.shape[1] if prior.coefficient else 1
             used = changes[:, : 1 + width * z.shape[1]]
             used[:] = _fit(z, design[:, :width], counts, training, prior, start=used)
-        logs = np.logaddexp(_log_proba(changes[:-1], z, design), np.log(_STRAY))
-        likelihood = np.vdot(held_out[:, None] * counts.T, logs)
-        evidence.append(prior.log_odds + _TRUST * likelihood)
+        held_out.append(np.exp(_log_proba(changes[:-1], z, design)[folds, :, np.arange(len(z))]))
         parameters.append(changes[-1].copy())
+
+    likelihoods = _fold_likelihoods(np.array(held_out), counts, folds)
+    log_odds = np.array([prior.log_odds for prior in priors]) + _TRUST * likelihoods.sum(axis=0)
+    # Each fold is judged under weights that its own labels did not help to choose.
+    fold_weights = softmax(log_odds - _TRUST * likelihoods, axis=1)
+    adapted = np.einsum("np,pnk->nk", fold_weights[folds], held_out)[cases.of_rows]
+    falls = _squared_errors(unadapted, labels) - _squared_errors(adapted, labels)
+    gain = paired_gain(falls, cases.units[cases.of_rows], weights)
 
     slopes, rest = np.split(np.array(parameters), [1], axis=1)
     rest = rest.reshape(len(rest), -1, z.shape[1])
-    return Corrections(softmax(evidence), 1 + slopes[:, 0], rest[:, 0], axes @ rest[:, 1:])
+    fitted = 1 + slopes[:, 0], rest[:, 0], axes @ rest[:, 1:]
+    return Corrections(softmax(log_odds), *fitted, _TAIL_SLOPE), gain
 
 
-def _centred_logs(probabilities: np.ndarray) -> np.ndarray:
-    logs = np.log(probabilities.clip(np.exp(_LOWEST_LOG_PROBABILITY)))
+def _fold_likelihoods(held_out: np.ndarray, counts: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """The log-likelihood of each fold under each prior, (n_folds, n_priors).
+
+    Stray labels follow the classes' frequencies. A floor that was the same for all classes would
+    exceed a rare one's risks, and so reward whatever made those lowest.
+    """
+    frequencies = (counts.sum(axis=0) + 0.5) / (counts.sum() + counts.shape[1] / 2)
+    by_case = (counts * np.log((1 - _STRAY) * held_out + _STRAY * frequencies)).sum(axis=2)
+    return (folds == np.arange(_N_FOLDS)[:, None]) @ by_case.T
+
+
+def _squared_errors(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """On the scale of scikit-learn's ``brier_score_loss``, which halves them for two classes."""
+    errors = probabilities - (labels[:, None] == np.arange(probabilities.shape[1]))
+    return (errors**2).sum(axis=1) / (2 if probabilities.shape[1] == 2 else 1)
+
+
+def _centred(logs: np.ndarray, tail_slope: float) -> np.ndarray:
+    excess = (logs - _LOWEST_LOG_PROBABILITY).clip(-1000, 0)
+    logs = logs.clip(_LOWEST_LOG_PROBABILITY) + tail_slope * excess
     return logs - logs.mean(axis=1, keepdims=True)
 
 
 def _distinct_cases(
-    z: np.ndarray, features: np.ndarray, labels: np.ndarray, weights: np.ndarray
+    z: np.ndarray, features: np.ndarray, labels: np.ndarray, weights: np.ndarray, units: np.ndarray
 ) -> _Cases:
-    """They come in an order that neither the order of the rows nor the classes' names affect."""
+    """Neither the order of the rows nor the classes' names affect which units come first."""
     fingerprints = features @ np.random.default_rng(0).normal(size=features.shape[1])
-    keys = pd.DataFrame(np.column_stack([fingerprints.round(6), z.round(4)]) + 0.0)
-    case_of = keys.groupby(list(keys)).ngroup().to_numpy()
-    sums = csr_array((weights, (case_of, np.arange(len(z)))))
+    inputs = _number_rows(fingerprints.round(6), z.round(6))
+    units = pd.factorize(join_repeats(units, inputs, labels))[0]
+    weights = evidence_weights(weights, units)
+    errors = log_softmax(z, axis=1)[np.arange(len(z)), labels]
+    keys = [
+        np.bincount(units, weights * key) / np.bincount(units, weights)
+        for key in (z.max(axis=1), fingerprints, errors)
+    ]
+    units = np.argsort(np.lexsort([*keys[:2], keys[2].round(4)]))[units]
+
+    of_rows = _number_rows(units, inputs)
+    first = np.unique(of_rows, return_index=True)[1]
+    sums = csr_array((weights, (of_rows, np.arange(len(z)))))
     counts = sums @ (labels[:, None] == np.arange(z.shape[1]))
-    totals = counts.sum(axis=1, keepdims=True)
-    cases = _Cases(sums @ z / totals, sums @ features / totals, counts)
-    # Dealt out in order of the model's error, the folds get like shares of its mistakes.
-    errors = (counts / totals * log_softmax(cases.z, axis=1)).sum(axis=1)
-    order = np.lexsort([cases.z.max(axis=1), sums @ fingerprints / totals[:, 0], errors.round(4)])
-    return _Cases(*(part[order] for part in cases))
+    return _Cases(z[first], features[first], counts, units[first], of_rows)
 
 
-def _folds(totals: np.ndarray) -> np.ndarray:
-    """The share of each case that each fold holds out, (n_folds, n_cases)."""
-    shares = np.arange(len(totals)) % _N_FOLDS == np.arange(_N_FOLDS)[:, None]
-    # A value that makes up much of the sample, such as one of a rule's few scores, will recur.
-    is_common = totals > max(totals.sum() / (2 * _N_FOLDS), _N_FOLDS)
-    return np.where(is_common, 1 / _N_FOLDS, shares)
+def _number_rows(*columns: np.ndarray) -> np.ndarray:
+    """Equal rows get one number, in sorted order."""
+    return np.unique(np.column_stack(columns) + 0.0, axis=0, return_inverse=True)[1].ravel()
 
 
 def _principal_axes(features: np.ndarray) -> np.ndarray:
@@ -157,7 +205,7 @@ def _fit(
     deviations = np.r_[prior.intercept, np.full(design.shape[1] - 1, prior.coefficient)]
     precisions = np.r_[prior.slope, deviations.repeat(n_classes)] ** -2.0
     spreads = np.r_[totals @ (z**2).sum(axis=1), (totals @ design**2).repeat(n_classes)]
-    units = 1 / np.sqrt(precisions + _CURVATURE * spreads)
+    units = 1 / np.sqrt(precisions + _CURVATURE / n_classes * spreads)
     targets, masses = training[:, None] * counts.T, (training * totals)[:, None]
 
     def loss(scaled: np.ndarray) -> tuple[float, np.ndarray]:

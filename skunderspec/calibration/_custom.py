@@ -6,8 +6,8 @@ import numpy as np
 from sklearn.base import ClassifierMixin, clone
 from sklearn.utils.validation import has_fit_parameter
 
+from skunderspec._evidence import evidence_weights
 from skunderspec._parameters import Rule
-from skunderspec._warn import warn
 from skunderspec.calibration._base import BaseCalibrator
 from skunderspec.calibration._json import Document
 from skunderspec.calibration._scores import CalibrationRows, check_scores
@@ -76,14 +76,17 @@ class CustomCalibrator(BaseCalibrator):
         arguments = (
             {"groups": rows.environments[rows.codes]} if has_fit_parameter(method, "groups") else {}
         )
-        if (rows.weights != 1).any():
-            if has_fit_parameter(method, "sample_weight"):
-                arguments["sample_weight"] = rows.weights
-            else:
-                warn(f"{name}.fit takes no sample_weight, so it counts every row once.")
+        if has_fit_parameter(method, "sample_weight"):
+            weights = evidence_weights(rows.weights, rows.units)
+            arguments |= {} if np.allclose(weights, 1) else {"sample_weight": weights}
+        elif np.ptp(rows.weights):
+            raise ValueError(
+                f"The rows have different weights, but {name}.fit takes no sample_weight. Pass a "
+                "method that does, or no weights."
+            )
         method.fit(rows.scores, rows.labels, **arguments)
         self.method_ = method
-        self.environment_weights_ = rows.sizes / rows.sizes.sum()
+        self.environment_weights_ = rows.masses / rows.masses.sum()
 
     def _apply_map(self, scores: np.ndarray) -> np.ndarray:
         name = f"the output of {type(self.method_).__name__}"

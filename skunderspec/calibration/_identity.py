@@ -6,7 +6,7 @@ import numpy as np
 
 from skunderspec.calibration._base import BaseCalibrator
 from skunderspec.calibration._json import Document
-from skunderspec.calibration._scores import CalibrationRows, to_probabilities
+from skunderspec.calibration._scores import CalibrationRows, scores_to_probabilities
 
 
 class IdentityCalibrator(BaseCalibrator):
@@ -37,11 +37,15 @@ class IdentityCalibrator(BaseCalibrator):
         self.cv = cv
         self.n_jobs = n_jobs
 
+    @property
+    def _needs_log_odds(self) -> bool:
+        return True
+
     def _fit_map(self, rows: CalibrationRows) -> None:
         self.environment_weights_ = np.full(len(rows.environments), 1 / len(rows.environments))
 
     def _apply_map(self, scores: np.ndarray) -> np.ndarray:
-        return to_probabilities(scores, self.score_type_)
+        return scores_to_probabilities(scores, self.score_type_)
 
     def _write_map(self) -> dict[str, Any]:
         return {"method": "identity"}

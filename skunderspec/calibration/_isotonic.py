@@ -8,11 +8,11 @@ from scipy.special import expit
 from skunderspec._parameters import AUTO, BOOLEAN, Rule, integer, number
 from skunderspec.calibration._base import BaseCalibrator
 from skunderspec.calibration._json import Document
-from skunderspec.calibration._objectives import OBJECTIVE, OBJECTIVES, Objective
+from skunderspec.calibration._objectives import OBJECTIVE, OBJECTIVES, RiskObjective
 from skunderspec.calibration._scores import (
     CalibrationRows,
     interpolate,
-    to_probabilities,
+    scores_to_probabilities,
     without_tiny,
 )
 from skunderspec.calibration._smoothing import sharpened, smoothed_knots, strictly_increasing
@@ -147,7 +147,7 @@ class RobustIsotonicCalibrator(BaseCalibrator):
         self.n_jobs = n_jobs
 
     def _fit_map(self, rows: CalibrationRows) -> None:
-        objective = Objective(self.objective, rows.sizes, self.shrinkage)
+        objective = RiskObjective(self.objective, rows.masses, rows.sizes, self.shrinkage)
         columns = {k: rows.summary(_sorted_column, k) for k in rows.fittable}
         solution = _solve(rows, self.objective, self.shrinkage, self.tol, self.max_iter)
         self.environment_weights_ = solution.environment_weights
@@ -171,7 +171,7 @@ class RobustIsotonicCalibrator(BaseCalibrator):
             floor = 0.5 / (objective.sizes.sum() + 1) / (len(rows.classes) - 1)
         maps = [(knots, values.clip(floor, 1 - floor)) for knots, values in maps]
         if self.preserve_ranking:
-            rates = (rows.weights @ rows.events + 0.5) / (rows.weights.sum() + 1)
+            rates = rows.class_frequencies[-n_maps:]
             maps = [
                 strictly_increasing(*pair, rate) for pair, rate in zip(maps, rates, strict=True)
             ]
@@ -205,7 +205,7 @@ class RobustIsotonicCalibrator(BaseCalibrator):
 def _map_inputs(scores: np.ndarray, score_type: str) -> np.ndarray:
     """One class's logit means nothing without the others', so several go through softmax."""
     if scores.shape[1] > 1 and score_type == "logit":
-        return to_probabilities(scores, "logit")
+        return scores_to_probabilities(scores, "logit")
     return scores
 
 
@@ -224,7 +224,11 @@ def _sorted_column(rows: CalibrationRows, k: int) -> SortedRows:
 def _solve(
     rows: CalibrationRows, name: str, shrinkage: float, tol: float, max_iter: int
 ) -> Solution:
-    objective, offsets, start = Objective(name, rows.sizes, shrinkage), 0 * rows.sizes, None
+    objective, offsets, start = (
+        RiskObjective(name, rows.masses, rows.sizes, shrinkage),
+        0 * rows.sizes,
+        None,
+    )
     if name == "regret":
         offsets += sum(rows.by_environment(_lowest_risks, k) for k in rows.fittable)
     if rows.whole and objective.is_worst_case:

@@ -5,9 +5,12 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from skunderspec.calibration._migrations import assumed_share
+
 FORMAT = "skunderspec.calibrator"
 VERSION = 1
 MAX_LENGTH = 100_000_000
+_SHARE = "share_from_0_to_1"
 _READERS = {
     "isotonic": "RobustIsotonicCalibrator",
     "sigmoid": "RobustLogisticCalibrator",
@@ -16,14 +19,17 @@ _READERS = {
 }
 
 
-def write(calibrator: Any, map_entries: dict[str, Any]) -> str:
+def write(calibrator: Any, map_entries: dict[str, Any], environment_names: bool) -> str:
+    names = calibrator.environments_
+    units = {_SHARE: calibrator._share_from_0_to_1_} if calibrator.score_type_ == "logit" else {}
     entries = {
         "format": FORMAT,
         "version": VERSION,
         "classes": _plain_labels(calibrator.classes_),
         "score_type": calibrator.score_type_,
         "score_range": calibrator.score_range_.tolist(),
-        "environments": _plain_labels(calibrator.environments_),
+        **units,
+        "environments": _plain_labels(names if environment_names else np.arange(len(names))),
         "environment_weights": calibrator.environment_weights_.tolist(),
         **map_entries,
     }
@@ -119,6 +125,11 @@ class Document:
             self.reject("classes", "two or more distinct labels")
         calibrator.score_type_ = self.choice("score_type", "probability", "logit")
         calibrator.score_range_ = self.numbers("score_range", 2)
+        calibrator._share_from_0_to_1_ = (
+            self.number(_SHARE, 0)
+            if _SHARE in self._entries
+            else assumed_share(calibrator.score_range_)
+        )
         calibrator.environments_ = self.labels("environments")
         n_environments = len(calibrator.environments_)
         calibrator.environment_weights_ = self.numbers("environment_weights", n_environments)

@@ -4,10 +4,11 @@ import json
 import re
 import sys
 from inspect import signature
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from scipy.special import softmax
+from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 
 from skunderspec._columns import frame_columns
@@ -26,24 +27,78 @@ def decision_function(model: Any, X: Any) -> Any:
 
 
 def check_feature_order(model: Any, X: Any) -> None:
-    """LightGBM keeps the names of its features, but reads a frame by position."""
-    expected = _lightgbm_features(model)
-    if expected is None or all(re.fullmatch(r"Column_\d+", name) for name in expected):
+    """LightGBM reads any table by position, and XGBoost all but pandas', though both keep names."""
+    if not (names := [str(name) for name, _ in frame_columns(X)]):
         return
-    names = [name for name, _ in frame_columns(X)]
-    given = [name.replace(" ", "_") for name in names if isinstance(name, str)]
-    if given and given != expected:
-        raise ValueError(
-            f"The feature names should match those that the model was trained on, in order: "
-            f"{quote(expected, 20)}. X has {quote(names, 20)}. Select the model's columns."
-        )
+    first = _inner(model, step=0)
+    booster = getattr(first, "booster_", first)
+    if hasattr(booster, "feature_name"):  # LightGBM, which replaces spaces
+        expected, given = booster.feature_name(), [name.replace(" ", "_") for name in names]
+        is_unnamed = all(re.fullmatch(r"Column_\d+", name) for name in expected)
+    else:
+        kept = getattr(first, "feature_names_in_", getattr(first, "feature_names", None))
+        expected, given = [] if kept is None else list(map(str, kept)), names
+        if not is_xgboost_booster(first) and not hasattr(first, "get_booster"):
+            if not isinstance(first, ColumnTransformer):  # which finds its columns by name
+                refuse_reordered(expected, X)
+            return
+        is_unnamed = not expected
+    is_numbered = names == [*map(str, range(len(names)))] and set(names) != set(expected)
+    if given != expected and not (is_unnamed or is_numbered):
+        _refuse_names(expected, names)
+
+
+def refuse_reordered(expected: list[str], X: Any) -> None:
+    names = [str(name) for name, _ in frame_columns(X)] if expected else []
+    if names != expected and sorted(names) == sorted(expected):
+        _refuse_names(expected, names)
+
+
+def _refuse_names(expected: list[str], names: list[str]) -> NoReturn:
+    raise ValueError(
+        f"The feature names should match those that were passed during fit, in order: "
+        f"{quote(expected, 20)}. X has {quote(names, 20)}. Select the model's columns."
+    )
+
+
+def gives_only_labels(model: Any) -> bool:
+    """Whether ``predict`` is a classifier's. CatBoost gives all its models ``classes_``."""
+    return hasattr(model, "classes_") and not is_catboost(model)
+
+
+def own_classes(model: Any) -> Any:
+    """The model's ``classes_``, or None. Those of a CatBoost regressor are empty."""
+    classes = getattr(model, "classes_", None)
+    return classes if classes is not None and len(classes) else None
+
+
+def is_catboost(model: Any) -> bool:
+    return any(base.__module__.startswith("catboost.") for base in type(model).__mro__)
+
+
+def is_raw_catboost_classifier(model: Any) -> bool:
+    """A ``CatBoost`` that was trained on classes predicts logits."""
+    return (
+        is_catboost(model)
+        and own_classes(model) is not None
+        and not hasattr(model, "predict_proba")
+    )
+
+
+def is_one_vs_all(model: Any) -> bool:
+    """Whether the model gives each class's probability against the rest, with any sum."""
+    last = _inner(model, step=-1)
+    booster = getattr(last, "booster_", last)
+    if hasattr(booster, "feature_name"):
+        return booster.params.get("objective") in ("multiclassova", "multiclass_ova", "ova", "ovr")
+    return is_catboost(last) and last.get_all_params().get("loss_function") == "MultiClassOneVsAll"
 
 
 def columns_of_classes(model: Any, classes: np.ndarray) -> list[int] | None:
     """The model's column for each class, if it has the same labels in another order."""
     by_column = getattr(getattr(model, "config", None), "id2label", None)  # transformers
-    own = [by_column[k] for k in sorted(by_column)] if by_column else getattr(model, "classes_", [])
-    own, wanted = np.asarray(own).tolist(), classes.tolist()
+    own = [by_column[k] for k in sorted(by_column)] if by_column else own_classes(model)
+    own, wanted = np.asarray([] if own is None else own).tolist(), classes.tolist()
     return list(map(own.index, wanted)) if own != wanted and set(own) == set(wanted) else None
 
 
@@ -84,12 +139,6 @@ def predict_xgboost(booster: Any, X: Any) -> np.ndarray:
         kind = "margin" if gives_labels else "value"
         scores = booster.inplace_predict(X, iteration_range=trees, predict_type=kind)
     return softmax(scores, axis=1) if gives_labels else scores
-
-
-def _lightgbm_features(model: Any) -> list[str] | None:
-    first = _inner(model, step=0)
-    booster = getattr(first, "booster_", first)
-    return booster.feature_name() if hasattr(booster, "feature_name") else None
 
 
 def _inner(model: Any, step: int) -> Any:

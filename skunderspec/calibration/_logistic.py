@@ -8,7 +8,7 @@ from scipy.special import expit
 from skunderspec._parameters import Rule, integer, number, one_of
 from skunderspec.calibration._base import BaseCalibrator
 from skunderspec.calibration._json import Document
-from skunderspec.calibration._objectives import OBJECTIVE, OBJECTIVES, Objective
+from skunderspec.calibration._objectives import OBJECTIVE, OBJECTIVES, RiskObjective
 from skunderspec.calibration._scaling import FAMILIES, Temperature, fit_family
 from skunderspec.calibration._scores import CalibrationRows, centred_logits, one_vs_rest_logits
 
@@ -101,8 +101,12 @@ class RobustLogisticCalibrator(BaseCalibrator):
         self.max_iter = max_iter
         self.n_jobs = n_jobs
 
+    @property
+    def _needs_log_odds(self) -> bool:
+        return self.method != "sigmoid"
+
     def _fit_map(self, rows: CalibrationRows) -> None:
-        objective = Objective(self.objective, rows.sizes, self.shrinkage)
+        objective = RiskObjective(self.objective, rows.masses, rows.sizes, self.shrinkage)
         family, parameters, self.environment_weights_, self.n_iter_ = fit_family(
             self.method, rows, objective, self.max_iter
         )

@@ -12,7 +12,7 @@ OBJECTIVE = one_of(*OBJECTIVES)
 
 
 @dataclass(frozen=True)
-class Objective:
+class RiskObjective:
     """The worst or the mean of the environments' risks, each shrunk towards the pooled risk.
 
     Shrinking is the same as adding ``shrinkage`` rows of the pooled data to every environment,
@@ -20,7 +20,8 @@ class Objective:
     """
 
     name: str
-    sizes: np.ndarray  # (n_environments,), the rows that each one's weights stand for
+    masses: np.ndarray  # (n_environments,), the summed weights of each one's rows
+    sizes: np.ndarray  # (n_environments,), how many independent rows those are worth
     shrinkage: float = 0.0
 
     @property
@@ -46,7 +47,7 @@ class Objective:
 
     @cached_property
     def _pooled_weights(self) -> np.ndarray:
-        return self.sizes / self.sizes.sum()
+        return self.masses / self.masses.sum()
 
     @cached_property
     def _own_share(self) -> np.ndarray:

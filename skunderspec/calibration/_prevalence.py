@@ -1,6 +1,7 @@
 """Probabilities for an environment whose classes have other, known frequencies."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -8,8 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from skunderspec._columns import frame_columns
-from skunderspec._score_columns import are_probabilities, read_scores
+from skunderspec._score_columns import (
+    are_probabilities,
+    class_of_single_column,
+    column_names,
+    read_scores,
+)
 from skunderspec._validation import quote
 from skunderspec.calibration._scores import column_order
 
@@ -26,13 +31,13 @@ def shift_prevalence(y_prob: ArrayLike, *, source: Any, target: Any) -> np.ndarr
     Parameters
     ----------
     y_prob : float, or array-like of shape (n_samples,) or (n_samples, n_classes)
-        Probabilities that are calibrated at the prevalence ``source``. One column is the positive
-        class's.
+        Probabilities that are calibrated at the prevalence ``source``.
     source, target : float, array-like of shape (n_classes,), dict or Series
-        The prevalence in the old environment and in the new one: the share of the positive class,
-        or of each class in the order of the columns. A dict, or a Series such as
-        ``y.value_counts(normalize=True)``, is matched by name to a data frame's columns, and
-        otherwise read in sorted order. Only ``target`` may give a class the share 0.
+        The prevalence in the old environment and in the new one: the share of each class, in the
+        order of the columns, or one number. That is the share of a single column's class, or of
+        the second of two, unless they are named 1 and 0. A dict, or a Series such as
+        ``y.value_counts(normalize=True)``, is matched by name to the columns, and read in sorted
+        order if several have no names. Only ``target`` may give a class the share 0.
 
     Returns
     -------
@@ -62,8 +67,9 @@ def shift_prevalence(y_prob: ArrayLike, *, source: Any, target: Any) -> np.ndarr
             f"source names the classes {quote(named[0], 20)}, but target {quote(named[1], 20)}. "
             "Give both a share for every class."
         )
-    old = _class_shares(source, "source", y_prob, probabilities.shape[1])
-    new = _class_shares(target, "target", y_prob, probabilities.shape[1])
+    order = _classes_of_columns(y_prob, named[0] if named else {}, columns)
+    old = _class_shares(source, "source", order, probabilities.shape[1], is_single)
+    new = _class_shares(target, "target", order, probabilities.shape[1], is_single)
     if not old.all():
         raise ValueError(
             f"source is {source!r}, so the model has never met some class, and its probability "
@@ -76,19 +82,43 @@ def shift_prevalence(y_prob: ArrayLike, *, source: Any, target: Any) -> np.ndarr
     return shifted[:, 1].reshape(given.shape) if is_single else shifted
 
 
-def _class_shares(prevalence: Any, name: str, y_prob: Any, n_classes: int) -> np.ndarray:
+def _classes_of_columns(y_prob: Any, shares: dict[Any, Any], columns: np.ndarray) -> list[Any]:
+    """The class of each column, among those in ``shares``. A single column is the second."""
+    names = column_names(y_prob)
+    if not shares:
+        with suppress(ValueError):  # names such as 1 and 2
+            if len(names) == 2 and column_order(names, np.arange(2))[0]:
+                return [1, 0]
+        return []
+    classes = pd.Series(shares).sort_index().index.to_numpy()
+    if len(names) == columns.shape[1] == len(classes):
+        return classes[np.argsort(column_order(names, classes))].tolist()
+    if columns.shape[1] > 1 or len(classes) != 2:
+        return classes.tolist()
+    if (own := class_of_single_column(y_prob, classes)) is not None:
+        return [*classes[classes != own], own]
+    if str(classes[1]).casefold() not in ("1", "1.0", "true", "yes", "positive"):
+        raise ValueError(
+            f"y_prob is one column, which may be the probability of {quote(classes[:1])} or of "
+            f"{quote(classes[1:])}. Name it for its class, or pass that class's shares alone as "
+            "source and target."
+        )
+    return classes.tolist()
+
+
+def _class_shares(
+    prevalence: Any, name: str, order: list[Any], n_classes: int, is_single: bool
+) -> np.ndarray:
     shares = prevalence
     if isinstance(prevalence, Mapping | pd.Series):
-        shares = pd.Series(dict(prevalence)).sort_index()
-        names = [column for column, _ in frame_columns(y_prob)]
-        if len(shares) == len(names) == n_classes:
-            shares = shares.iloc[np.argsort(column_order(names, shares.index.to_numpy()))]
+        shares = [dict(prevalence)[label] for label in order]
     try:
         shares = np.asarray(shares, dtype=np.float64)
     except (TypeError, ValueError):
         shares = np.empty(0)
     if shares.ndim == 0:
-        shares = np.array([1 - shares, shares])
+        is_reversed = not is_single and order == [1, 0]
+        shares = np.array([shares, 1 - shares] if is_reversed else [1 - shares, shares])
     if not (
         shares.shape == (n_classes,) and shares.min() >= 0 and abs(shares.sum() - 1) <= _SUM_SLACK
     ):

@@ -10,8 +10,9 @@ from sklearn.utils import column_or_1d
 
 from skunderspec._parameters import check_parameter, integer, number
 from skunderspec._saving import Saved
+from skunderspec._score_columns import refuse_reversed
 from skunderspec._validation import check_groups, check_labels, check_sample_weight, quote
-from skunderspec.calibration._objectives import OBJECTIVE, Objective
+from skunderspec.calibration._objectives import OBJECTIVE, RiskObjective
 from skunderspec.calibration._scores import check_scores, distinct, interpolate
 from skunderspec.calibration._solver import solve
 from skunderspec.calibration._sorted_rows import SortedRows
@@ -95,15 +96,21 @@ def robust_isotonic_regression(
     check_parameter("tol", tol, number(0, strict=True))
     check_parameter("max_iter", max_iter, integer(1))
     column = column_or_1d(check_scores(scores))
-    events = _events(check_labels(y, len(column)))
     weights = check_sample_weight(sample_weight, len(column))
+    events = _events(check_labels(y, len(column)), column, weights > 0)
     names, codes = check_groups(groups, weights)
 
-    sizes = np.bincount(codes, weights)
+    masses = np.bincount(codes, weights)
     kept = slice(None) if weights.all() else weights > 0
-    rows = SortedRows.sort(column[kept], events[kept], codes[kept], (weights / sizes[codes])[kept])
-    offsets = rows.lowest_risks() if objective == "regret" else np.zeros(len(sizes))
-    solution = solve([rows], Objective(objective, sizes), offsets, tol=tol, max_iter=max_iter)
+    rows = SortedRows.sort(column[kept], events[kept], codes[kept], (weights / masses[codes])[kept])
+    offsets = rows.lowest_risks() if objective == "regret" else np.zeros(len(masses))
+    solution = solve(
+        [rows],
+        RiskObjective(objective, masses, np.bincount(codes)),
+        offsets,
+        tol=tol,
+        max_iter=max_iter,
+    )
 
     (steps,) = solution.steps
     if isinstance(kept, slice):
@@ -116,10 +123,12 @@ def robust_isotonic_regression(
     )
 
 
-def _events(labels: np.ndarray) -> np.ndarray:
+def _events(labels: np.ndarray, scores: np.ndarray, counted: np.ndarray) -> np.ndarray:
     classes = distinct(labels)
     if len(classes) == 2:
-        return labels == classes[1]
+        events = labels == classes[1]
+        refuse_reversed(scores[counted], events[counted], classes, "Pass y == that_class as y.")
+        return events
     if classes.tolist() in ([0], [1]):
         return labels == 1
     raise ValueError(

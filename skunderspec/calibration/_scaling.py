@@ -15,7 +15,7 @@ from scipy.special import expit, logit, softmax
 from sklearn.exceptions import ConvergenceWarning
 
 from skunderspec._warn import warn
-from skunderspec.calibration._objectives import Objective
+from skunderspec.calibration._objectives import RiskObjective
 from skunderspec.calibration._scores import (
     CalibrationRows,
     centred_logits,
@@ -125,7 +125,7 @@ FAMILIES: dict[str, type[Family]] = {
 
 
 def fit_family(
-    method: str, rows: CalibrationRows, objective: Objective, max_iter: int
+    method: str, rows: CalibrationRows, objective: RiskObjective, max_iter: int
 ) -> tuple[Family, np.ndarray, np.ndarray, int]:
     """Return the family, its parameters, the environments' weights and the iterations."""
     family, plain_risks, unit = rows.summary(_risks_of, method)
@@ -173,9 +173,9 @@ def _risks_of(rows: CalibrationRows, method: str) -> tuple[Family, _Risks, float
     if rows.whole and rows.scores.shape[1] == 1 and len(rows.codes) >= _GRID_FROM_ROWS:
         logits, sums = rows.whole.summary(_grid_sums)
         sums, labels = sums[rows.kept], np.repeat([0, 1], len(logits))
-        averaging, scores = sums / rows.sizes[:, None], np.tile(logits, 2)[:, None]
+        averaging, scores = sums / rows.masses[:, None], np.tile(logits, 2)[:, None]
         weights = sums.sum(axis=0)
-        pooled = weights, rows.environments[:1], np.zeros_like(labels)
+        pooled = weights, rows.environments[:1], 0 * labels, *[np.arange(len(labels))] * 2
         points = CalibrationRows(scores, "logit", rows.classes, labels, *pooled).take(weights > 0)
         averaging = averaging[:, weights > 0]
     else:
@@ -204,7 +204,7 @@ def _fit_mean(
     rows: CalibrationRows, method: str, objective: str, shrinkage: float, max_iter: int
 ) -> OptimizeResult:
     family, risks, _ = rows.summary(_risks_of, method)
-    mean = Objective(objective, rows.sizes, shrinkage)
+    mean = RiskObjective(objective, rows.masses, rows.sizes, shrinkage)
     weights, ridge = mean.spread(mean.mean_weights), family.ridge / rows.sizes.sum()
 
     def penalised(parameters: np.ndarray) -> tuple[float, np.ndarray]:

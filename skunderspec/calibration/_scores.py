@@ -17,7 +17,7 @@ from scipy.special import expit, logit, softmax
 from sklearn.utils import assert_all_finite
 
 from skunderspec._columns import check_number_columns
-from skunderspec._score_columns import are_probabilities, read_scores
+from skunderspec._score_columns import read_scores
 from skunderspec._validation import quote
 
 # Probabilities stay this far from 0 and 1 on their way to logits.
@@ -39,6 +39,8 @@ class CalibrationRows:
     weights: np.ndarray
     environments: np.ndarray
     codes: np.ndarray  # positions in environments
+    positions: np.ndarray  # in X; a splitter may hold out a row never, or several times
+    units: np.ndarray  # shared by the rows of a cluster, and by copies of a row
     # In a fold of a comparison: all the rows, and which of their environments these are.
     whole: CalibrationRows | None = None
     kept: np.ndarray | slice = field(default_factory=lambda: slice(None))
@@ -59,14 +61,27 @@ class CalibrationRows:
         return np.flatnonzero(self.has_class[-self.scores.shape[1] :] & (self.has_class.sum() > 1))
 
     @cached_property
-    def sizes(self) -> np.ndarray:
-        """The number of rows that each environment's weights stand for."""
+    def masses(self) -> np.ndarray:
+        """Each environment's total weight."""
         return np.bincount(self.codes, self.weights)
+
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        """Each environment's effective number of units, whatever the scale of the weights."""
+        of_units = np.bincount(self.units, self.weights)[self.units] / self.masses[self.codes]
+        return 1 / np.bincount(self.codes, self.shares * of_units)
+
+    @cached_property
+    def class_frequencies(self) -> np.ndarray:
+        """With half a row added to each class."""
+        counts = np.bincount(self.labels, self.weights, len(self.classes)) / self.masses.sum()
+        counts = counts * self.sizes.sum() + 0.5
+        return counts / counts.sum()
 
     @cached_property
     def shares(self) -> np.ndarray:
         """Each row's share of the weight of its environment."""
-        return self.weights / self.sizes[self.codes]
+        return self.weights / self.masses[self.codes]
 
     def take(self, kept: np.ndarray) -> CalibrationRows:
         """The rows in a boolean mask, without the environments that it empties."""
@@ -80,6 +95,8 @@ class CalibrationRows:
             weights=self.weights[kept],
             environments=self.environments[present],
             codes=(np.cumsum(present) - 1)[self.codes[kept]],
+            positions=self.positions[kept],
+            units=self.units[kept],
             whole=None,
             kept=slice(None),
         )
@@ -93,7 +110,8 @@ class CalibrationRows:
         for code, at in enumerate(np.split(order, np.cumsum(np.bincount(self.codes))[:-1])):
             columns = self.scores[at], self.score_type, self.classes, self.labels[at]
             name = self.environments[code : code + 1]
-            yield CalibrationRows(*columns, self.weights[at], name, np.zeros_like(at))
+            identities = self.positions[at], self.units[at]
+            yield CalibrationRows(*columns, self.weights[at], name, np.zeros_like(at), *identities)
 
     def summary(self, compute: Callable[..., Summary], *arguments: Any) -> Summary:
         """``compute(self, *arguments)``, which runs once however many maps ask for it."""
@@ -118,12 +136,6 @@ def check_scores(
 def column_order(names: Any, classes: np.ndarray) -> np.ndarray:
     """The column of each class, among columns with these names."""
     return read_scores(pd.DataFrame([range(len(names))], columns=names), classes)[0].astype(int)
-
-
-def guess_score_type(scores: np.ndarray) -> str:
-    # Scores that lie mostly below 0 are no probabilities, however small they are.
-    is_rounding = scores.min() >= 0 or -scores.min() < scores.max() / 2
-    return "probability" if are_probabilities(scores) and is_rounding else "logit"
 
 
 def distinct(labels: np.ndarray) -> np.ndarray:
@@ -157,7 +169,7 @@ def reduce_columns(scores: np.ndarray, score_type: str, n_classes: int) -> np.nd
     return scores
 
 
-def to_probabilities(scores: np.ndarray, score_type: str) -> np.ndarray:
+def scores_to_probabilities(scores: np.ndarray, score_type: str) -> np.ndarray:
     if score_type == "probability":
         return scores.clip(0, 1)
     return expit(scores) if scores.shape[1] == 1 else softmax(scores, axis=1)
@@ -166,7 +178,7 @@ def to_probabilities(scores: np.ndarray, score_type: str) -> np.ndarray:
 def one_vs_rest_logits(scores: np.ndarray, score_type: str) -> np.ndarray:
     if score_type == "logit" and scores.shape[1] == 1:
         return scores
-    return logit(to_probabilities(scores, score_type).clip(MARGIN, 1 - MARGIN))
+    return logit(scores_to_probabilities(scores, score_type).clip(MARGIN, 1 - MARGIN))
 
 
 def centred_logits(scores: np.ndarray, score_type: str) -> np.ndarray:

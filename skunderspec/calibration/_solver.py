@@ -14,7 +14,7 @@ from scipy.optimize import Bounds, isotonic_regression, minimize
 from sklearn.exceptions import ConvergenceWarning
 
 from skunderspec._warn import warn
-from skunderspec.calibration._objectives import Objective
+from skunderspec.calibration._objectives import RiskObjective
 from skunderspec.calibration._sorted_rows import SortedRows, Steps
 
 # Every environment keeps this much weight, so that where only slack environments have rows the
@@ -40,7 +40,7 @@ def with_tie_break(weights: np.ndarray) -> np.ndarray:
 
 def solve(
     columns: Sequence[SortedRows],
-    objective: Objective,
+    objective: RiskObjective,
     offsets: np.ndarray,
     *,
     tol: float,
@@ -110,7 +110,7 @@ class _SmallProblem(NamedTuple):
 def _on_steps(
     columns: Sequence[SortedRows],
     edges: list[np.ndarray],
-    objective: Objective,
+    objective: RiskObjective,
     offsets: np.ndarray,
     watched: np.ndarray,
 ) -> _SmallProblem:

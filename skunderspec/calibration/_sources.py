@@ -1,15 +1,15 @@
 """From (estimator, X) to scores: a frozen model's, an unfitted one's out of fold, or X itself."""
 
-import warnings
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn import get_config
 from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import check_cv
 from sklearn.utils import check_consistent_length
 from sklearn.utils.metadata_routing import (
     MetadataRequest,
@@ -21,7 +21,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted, has_fit_parameter, validate_data
 
 from skunderspec._columns import check_number_columns, frame_columns, naming_text_columns
-from skunderspec._rows import count_rows, is_dataset, is_mapping, take_rows
+from skunderspec._rows import take_rows
 from skunderspec._score_columns import (
     are_probabilities,
     named_classes,
@@ -39,11 +39,10 @@ from skunderspec._validation import (
     quote,
 )
 from skunderspec._warn import warn
-from skunderspec.calibration import _libraries, _scores, _warnings
+from skunderspec.calibration import _copies, _libraries, _score_types, _scores
 from skunderspec.calibration._adapter import ModelAdapter
+from skunderspec.calibration._folds import Folds, cross_fitting_folds
 from skunderspec.calibration._scores import CalibrationRows
-
-_DEFAULT_FOLDS = 5
 
 
 class Metadata(NamedTuple):
@@ -73,40 +72,56 @@ def freeze(estimator: Any, owner: str) -> Any:
 def model_probabilities(model: Any, X: Any) -> np.ndarray:
     """A trained model's probabilities, (n_samples, n_classes) in the order of its ``classes_``."""
     score_type = _score_type(model)
-    scores = _scores.reduce_columns(_model_scores(model, X), score_type, len(model.classes_))
-    return _scores.to_distribution(_scores.to_probabilities(scores, score_type))
+    scores = _scores.reduce_columns(model_scores(model, X), score_type, len(model.classes_))
+    return _scores.to_distribution(_scores.scores_to_probabilities(scores, score_type))
 
 
 def check_targets(y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The labels, and how many rows each one stands for."""
     labels = check_labels(y, np.asarray(from_tensor(y)).size)
-    weights = check_sample_weight(sample_weight, len(labels))
-    return labels, weights / min(weights.sum() / np.count_nonzero(weights), 1)
+    return labels, check_sample_weight(sample_weight, len(labels))
 
 
 def score_rows(
-    calibrator: Any, X: Any, y: Any, sample_weight: Any, groups: Any, params: dict[str, Any]
+    calibrator: Any,
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    groups: Any,
+    params: dict[str, Any],
+    clusters: Any = None,
+    by_site: bool = False,
 ) -> tuple[Any, CalibrationRows]:
-    """The model to predict with, and the scores of rows that it was not trained on."""
+    """The model to predict with, and the scores of rows that it was not trained on.
+
+    With ``by_site``, the default folds hold out whole sites even from a model that takes groups.
+    """
     labels, weights = check_targets(y, sample_weight)
-    own = {}
-    if sample_weight is not None:
-        own["sample_weight"] = check_sample_weight(sample_weight, len(labels))
+    own = {} if sample_weight is None else {"sample_weight": weights}
     route = _route_by_request if get_config()["enable_metadata_routing"] else _route_by_signature
-    metadata = route(calibrator, groups, own, params)
+    metadata = route(calibrator, groups, as_one_column(clusters), own, params)
     if calibrator.estimator is None:
         metadata.fit_params.update(own)  # the user has no way to make the default model ask
     environments = check_groups(metadata.groups, weights)
 
     if needs_training(calibrator.estimator):
-        model, rows = _cross_fitted_rows(calibrator, X, labels, weights, environments, metadata)
+        units = _copies.units_of_rows(X, clusters, labels)
+        # A model that learns from the sites should meet them all in every fold, as the last does.
+        learns_sites = any(name.endswith("groups") for name in metadata.fit_params)
+        sites = None if learns_sites and not by_site else environments.codes
+        _check_trainable(calibrator.estimator, X)
+        folds = cross_fitting_folds(calibrator.cv, X, labels, units, sites, metadata.split_params)
+        model, rows = _cross_fitted_rows(
+            calibrator, X, labels, weights, environments, folds, metadata.fit_params
+        )
     else:
         model, rows = frozen_rows(calibrator.estimator, X, labels, weights, environments)
-    rows = rows.take(rows.weights > 0)
-    _warnings.warn_of_missing_classes(rows, precomputed=model is None)
-    if metadata.groups is not None:
-        _warnings.warn_of_weak_environments(rows)
-    return model, rows
+        units = _copies.units_of_rows(None if model is None else X, clusters, labels)
+    rows = replace(rows, units=units[rows.positions]).take(rows.weights > 0)
+    _copies.refuse_counts(rows.scores, rows.labels, rows.codes, rows.weights)
+    outcomes = rows.codes * len(rows.classes) + rows.labels
+    return model, replace(
+        rows, units=_copies.join_repeats(rows.units, rows.scores[:, -1], outcomes)
+    )
 
 
 def frozen_rows(
@@ -122,10 +137,10 @@ def frozen_rows(
         if classes is None:
             classes = _scores.precomputed_classes(y, shape[1] if len(shape) > 1 else 1)
         scores = _scores.check_scores(X, classes, "X")
-        score_type = _scores.guess_score_type(scores[counted])
+        score_type = _score_types.guess_score_type(scores, counted)
     else:
         model = estimator.fit(X, y)  # this only checks that the model is fitted
-        scores, is_assumed = _model_scores(model, X), False
+        scores, is_assumed = model_scores(model, X), False
         check_consistent_length(scores, y)
         classes, score_type = np.asarray(model.classes_), _score_type(model)
     scores = _scores.reduce_columns(scores, score_type, len(classes))
@@ -135,22 +150,31 @@ def frozen_rows(
     if is_assumed:
         remedy = "Pass a data frame with a column named for each class, or y == that_class as y."
         refuse_reversed(scores[counted], labels[counted], classes, remedy)
-    return model, CalibrationRows(scores, score_type, classes, labels, weights, *environments)
+    each = np.arange(len(labels))
+    return model, CalibrationRows(
+        scores, score_type, classes, labels, weights, *environments, each, each
+    )
 
 
-def keep_source(owner: Any, model: Any, X: Any) -> None:
-    """Give a fitted ``owner`` its model, and what is known about the columns of ``X``."""
+def keep_source(owner: Any, model: Any, X: Any, rows: CalibrationRows | None = None) -> None:
+    """Give a fitted ``owner`` its model, and what is known about ``X`` and the scores' units."""
     owner.estimator_ = model
+    owner._share_from_0_to_1_ = 1.0
+    if rows is not None and rows.score_type == "logit":
+        owner._share_from_0_to_1_ = _score_types.share_from_0_to_1(rows.scores)
     if hasattr(model, "n_features_in_"):
         owner.n_features_in_ = model.n_features_in_
     if hasattr(model, "feature_names_in_"):
         owner.feature_names_in_ = model.feature_names_in_
     elif has_columns(X):
         validate_data(owner, X, skip_check_array=True)
+    if model is not None and not hasattr(owner, "feature_names_in_"):
+        # scikit-learn keeps only names that are strings.
+        owner._column_labels_ = [str(name) for name, _ in frame_columns(X)]
 
 
 def new_scores(owner: Any, X: Any) -> np.ndarray:
-    """The scores of new rows, from the source that ``owner`` was fitted on."""
+    """The reduced scores of new rows, from the source that ``owner`` was fitted on."""
     model, classes = owner.estimator_, owner.classes_
     is_matched = model is None and named_classes(X, classes, "X") is not None
     is_checked = is_matched or hasattr(model, "feature_names_in_")
@@ -159,7 +183,24 @@ def new_scores(owner: Any, X: Any) -> np.ndarray:
             _refuse_unnamed(owner.feature_names_in_, classes)
         if has_columns(X):
             validate_data(owner, X, reset=False, skip_check_array=True)
-    return _scores.check_scores(X, classes, "X") if model is None else _model_scores(model, X)
+    if model is None:
+        return given_scores(owner, X, "X")
+    _libraries.refuse_reordered(getattr(owner, "_column_labels_", []), X)
+    return _scores.reduce_columns(model_scores(model, X), owner.score_type_, len(classes))
+
+
+def new_probabilities(owner: Any, X: Any) -> np.ndarray:
+    """`new_scores` as probabilities, (n_samples, n_classes)."""
+    scores = new_scores(owner, X)
+    return _scores.to_distribution(_scores.scores_to_probabilities(scores, owner.score_type_))
+
+
+def given_scores(owner: Any, scores: Any, name: str) -> np.ndarray:
+    """Reduced scores from the user, which must be in the units that ``owner`` was fitted on."""
+    checked = _scores.check_scores(scores, owner.classes_, name)
+    reduced = _scores.reduce_columns(checked, owner.score_type_, len(owner.classes_))
+    _score_types.check_units(checked, owner.score_type_, owner._share_from_0_to_1_)
+    return reduced
 
 
 def _refuse_unnamed(fitted_names: np.ndarray, classes: np.ndarray) -> None:
@@ -181,7 +222,7 @@ def _score_type(model: Any) -> str:
     return "probability" if hasattr(model, "predict_proba") else "logit"
 
 
-def _model_scores(model: Any, X: Any) -> np.ndarray:
+def model_scores(model: Any, X: Any) -> np.ndarray:
     _libraries.check_feature_order(model, X)
     with naming_text_columns(X):
         if _score_type(model) == "logit":
@@ -197,19 +238,11 @@ def _cross_fitted_rows(
     y: np.ndarray,
     weights: np.ndarray,
     environments: Environments,
-    metadata: Metadata,
+    folds: Folds,
+    params: dict[str, Any],
 ) -> tuple[Any, CalibrationRows]:
     """Unlike ``cross_val_predict``, this takes splitters that test a row never or several times."""
-    estimator, params = calibrator.estimator, metadata.fit_params
-    if estimator is None:
-        if (np.ndim(X[:1]) if isinstance(X, list) else getattr(X, "ndim", None)) == 1:
-            raise ValueError(
-                'X has one dimension. If it holds a model\'s scores, pass estimator="precomputed"; '
-                "if it holds text, pass a Pipeline that reads it."
-            )
-        estimator = LogisticRegression()
-    _warnings.warn_if_fitted(estimator)
-    folds = _split(calibrator.cv, X, y, metadata.split_params)
+    estimator = LogisticRegression() if calibrator.estimator is None else calibrator.estimator
     model, *scores = Parallel(n_jobs=calibrator.n_jobs)(
         [delayed(_fit)(estimator, X, y, params)]
         + [delayed(_score_fold)(estimator, X, y, params, *fold) for fold in folds]
@@ -223,28 +256,30 @@ def _cross_fitted_rows(
         weights[tested] / np.bincount(tested)[tested],
         environments.names,
         environments.codes[tested],
+        tested,
+        tested,
     )
 
 
-def _split(
-    cv: Any, X: Any, y: np.ndarray, split_params: Mapping[str, Any]
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    classes, counts = np.unique(y, return_counts=True)
-    if len(classes) < 2:
-        raise ValueError(f"y holds one class, {quote(classes)}. A model needs two to train.")
-    if cv is None:
-        cv = int(np.clip(counts.min(), 2, _DEFAULT_FOLDS))
-    positions = np.arange(len(y))
-    if is_mapping(X) or is_dataset(X):
-        X = np.empty((count_rows(X), 0))  # scikit-learn cannot count their rows
-    with warnings.catch_warnings():
-        # The user gave the groups to the calibrator, which does not ignore them.
-        warnings.filterwarnings("ignore", "The groups parameter is ignored")
-        splits = check_cv(cv, y, classifier=True).split(X, y, **split_params)
-        folds = [(positions[train], positions[test]) for train, test in splits]
-    if not folds:
-        raise ValueError("cv gave no splits. Pass a splitter or a list, not a used-up generator.")
-    return folds
+def _check_trainable(estimator: Any, X: Any) -> None:
+    if estimator is None:
+        if (np.ndim(X[:1]) if isinstance(X, list) else getattr(X, "ndim", None)) == 1:
+            raise ValueError(
+                'X has one dimension. If it holds a model\'s scores, pass estimator="precomputed"; '
+                "if it holds text, pass a Pipeline that reads it."
+            )
+        return
+    try:
+        check_is_fitted(estimator)
+    except (NotFittedError, TypeError):
+        return
+    if isinstance(getattr(estimator, "steps", [[None]])[-1][-1], FrozenEstimator | ModelAdapter):
+        return  # a Pipeline that ends in a frozen model keeps it
+    raise ValueError(
+        f"This {type(estimator).__name__} is already fitted, and would be trained again from "
+        "scratch on these rows. To use it as it is, pass sklearn.frozen.FrozenEstimator(model). "
+        "To train it anew, pass sklearn.base.clone(model)."
+    )
 
 
 def _fit(estimator: Any, X: Any, y: np.ndarray, fit_params: Mapping[str, Any]) -> Any:
@@ -267,7 +302,7 @@ def _score_fold(
         for name, value in fit_params.items()
     }
     model = _fit(estimator, take_rows(X, train), y[train], sliced)
-    scores, classes = _model_scores(model, take_rows(X, test)), np.unique(y)
+    scores, classes = model_scores(model, take_rows(X, test)), np.unique(y)
     if _score_type(model) == "probability":
         aligned = np.zeros((len(test), len(classes)))
         aligned[:, np.searchsorted(classes, model.classes_)] = scores
@@ -308,10 +343,11 @@ def _from_fit(callee: str) -> MethodMapping:
 
 
 def _route_by_request(
-    calibrator: Any, groups: Any, own: dict[str, Any], extra: dict[str, Any]
+    calibrator: Any, groups: Any, clusters: Any, own: dict[str, Any], extra: dict[str, Any]
 ) -> Metadata:
-    if groups is not None and calibrator.get_metadata_routing().consumes("fit", ["groups"]):
-        own = own | {"groups": as_one_column(groups)}
+    for name, value in {"groups": as_one_column(groups), "clusters": clusters}.items():
+        if value is not None and calibrator.get_metadata_routing().consumes("fit", [name]):
+            own = own | {name: value}
     routed = process_routing(calibrator, "fit", **own, **extra)
     if (own or extra) and "environments" in routed:
         groups = routed["environments"]["fit"].get("groups", groups)
@@ -321,7 +357,7 @@ def _route_by_request(
 
 
 def _route_by_signature(
-    calibrator: Any, groups: Any, own: dict[str, Any], extra: dict[str, Any]
+    calibrator: Any, groups: Any, clusters: Any, own: dict[str, Any], extra: dict[str, Any]
 ) -> Metadata:
     estimator = calibrator.estimator
     if not needs_training(estimator):
@@ -334,27 +370,28 @@ def _route_by_signature(
     column = as_one_column(groups)
     if estimator is None:
         return Metadata(groups, dict(extra), {"groups": column})
-    if own and not has_fit_parameter(_searched(estimator), "sample_weight"):
-        own = {}
-        warn(
-            f"{type(estimator).__name__}.fit takes no sample_weight, so the weights shape the "
-            "calibration map only. To reach the steps of a Pipeline, enable metadata routing.",
-        )
-    if groups is not None:
-        own = own | dict.fromkeys(_names_for_groups(estimator), column)
-    return Metadata(groups, own | extra, {"groups": column})
+    params = {}
+    if own:
+        params = dict.fromkeys(_names_for("sample_weight", estimator), own["sample_weight"])
+        if not params:
+            warn(
+                f"{type(estimator).__name__}.fit takes no sample_weight, so the model is trained "
+                "without the weights. They do shape what is fitted to its scores."
+            )
+    for name, value in {"groups": column, "clusters": clusters}.items():
+        if value is not None:
+            params |= dict.fromkeys(_names_for(name, estimator), value)
+    return Metadata(groups, params | extra, {"groups": column})
 
 
-def _searched(estimator: Any) -> Any:
-    """A search hands ``sample_weight`` on to its estimator."""
-    is_search = all(hasattr(estimator, name) for name in ("estimator", "cv", "refit"))
-    return estimator.estimator if is_search else estimator
-
-
-def _names_for_groups(estimator: Any) -> Iterator[str]:
-    """With routing off, the arguments of ``fit`` by which the groups reach all who need them."""
+def _names_for(argument: str, estimator: Any) -> Iterator[str]:
+    """With routing off, the names under which an argument of ``fit`` reaches all who take it."""
     for name, step in getattr(estimator, "steps", []):
-        yield from (f"{name}__{inner}" for inner in _names_for_groups(step))
-    splits_by_group = hasattr(getattr(estimator, "cv", None), "set_split_request")
-    if splits_by_group or has_fit_parameter(estimator, "groups"):
-        yield "groups"
+        yield from (f"{name}__{inner}" for inner in _names_for(argument, step))
+    is_search = all(hasattr(estimator, name) for name in ("estimator", "cv", "refit"))
+    if is_search and argument != "groups":
+        yield from _names_for(argument, estimator.estimator)  # a search hands them on
+    elif has_fit_parameter(estimator, argument) or (
+        argument == "groups" and hasattr(getattr(estimator, "cv", None), "set_split_request")
+    ):
+        yield argument

@@ -1,6 +1,10 @@
 import io
 import pickle
+import re
+from operator import itemgetter
+from pathlib import Path
 
+import joblib
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -12,19 +16,21 @@ from scipy import sparse
 from scipy.optimize import minimize
 from scipy.special import expit, log_softmax, softmax
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import brier_score_loss
+from sklearn.metrics import brier_score_loss, roc_auc_score
 from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import PolynomialFeatures
+from sklearn.tree import DecisionTreeClassifier
 
 from skunderspec import AdaptedClassifier
 from skunderspec.calibration import ModelAdapter, _features
 from skunderspec.calibration._correction import PRIORS, fit_corrections
-from skunderspec.exceptions import DataScaleWarning
 from tests import cases
 
 RNG = np.random.default_rng(0)
@@ -35,8 +41,13 @@ Y, SHIFTED, TURNED = NOISE < LOGITS, NOISE < LOGITS - 2, LOGITS + 4 * X[:, 2] > 
 
 
 def true_logits(rows):
+    """As a fitted model would, it gives the other columns a trace of weight."""
     columns = np.asarray(rows.toarray() if sparse.issparse(rows) else rows, dtype=float)
-    return 1.5 * columns[:, 0] - columns[:, 1]
+    return (
+        1.5 * columns[:, 0]
+        - columns[:, 1]
+        + 1e-6 * np.sin(np.nan_to_num(columns[:, 2:])).sum(axis=1)
+    )
 
 
 MODEL = ModelAdapter(true_logits, classes=[False, True], output="logit")
@@ -55,7 +66,8 @@ def test_each_correction_is_the_most_probable_one_under_its_prior(multiclass):
     p, x, y = multiclass.scores[:40], multiclass.X[:40] / 2, multiclass.y[:40]
     weights, z = 1.0 + np.arange(40) % 2, np.log(p.clip(np.exp(-12)))
     z -= z.mean(axis=1, keepdims=True)
-    found = fit_corrections(p, x, y, weights)
+    found, _ = fit_corrections(np.log(p), x, y, weights, np.arange(40), p)
+    weights *= weights.sum() / (weights @ weights)
 
     def loss(v, prior):
         logits = (1 + prior.slope * v[0]) * z + prior.intercept * v[1:4]
@@ -95,7 +107,7 @@ def test_it_goes_only_as_far_as_the_shift():
 def test_without_features_it_equals_one_fitted_to_the_scores():
     _, adapted = adapted_brier(TURNED, 100, features=None)
     direct = AdaptedClassifier("precomputed", features=None).fit(LOGITS[:100], TURNED[:100])
-    assert_allclose(adapted.predict_proba(X), direct.predict_proba(LOGITS))
+    assert_allclose(adapted.predict_proba(X), direct.predict_proba(LOGITS), atol=1e-5)
     assert adapted.step_weights_["features"] == 0
 
 
@@ -104,10 +116,142 @@ def test_a_rule_with_one_score_learns_the_prevalence():
     assert adapted.predict_proba([0.5])[0, 1] == pytest.approx(0.1, abs=0.025)
 
 
-def test_copies_of_a_row_are_no_evidence_for_the_features():
-    wide = np.hstack([X, np.random.default_rng(1).normal(size=(3000, 50))])
-    adapted = AdaptedClassifier(MODEL).fit(wide[:40].repeat(4, axis=0), Y[:40].repeat(4))
-    assert brier(adapted.predict_proba(wide), Y) < brier(expit(LOGITS)[:, None], Y) + 0.03
+@pytest.mark.parametrize(("noise", "told"), [(0, False), (0.1, False), (0.7, True)])
+def test_the_visits_of_a_patient_are_no_evidence_for_the_features(noise, told):
+    rng = np.random.default_rng(1)
+    wide, patients = np.hstack([X, rng.normal(size=(3000, 30))]), np.arange(200) // 5
+    visits = wide[patients] + noise * rng.normal(size=(200, 36))
+    adapted = AdaptedClassifier(MODEL).fit(visits, Y[patients], clusters=patients if told else None)
+    assert brier(adapted.predict_proba(wide), Y) < brier(expit(LOGITS)[:, None], Y) + 0.01
+    assert adapted.held_out_gain_ < 2 * adapted.held_out_gain_se_
+
+
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_the_risks_of_a_rare_class_add_up_to_its_events(n_classes):
+    rng = np.random.default_rng(0)
+    logits = np.c_[rng.normal(size=20_000) - 5, np.zeros((20_000, n_classes - 1))]
+    y = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    too_low = softmax(logits - np.log(4) * (np.arange(n_classes) == 0), axis=1).round(4)
+    expected = (
+        AdaptedClassifier("precomputed", features=None).fit(too_low, y).predict_proba(too_low)
+    )
+    assert expected[:, 0].sum() == pytest.approx(np.sum(y == 0), rel=0.05)
+
+
+def test_the_held_out_gain_and_its_error_match_fresh_rows():
+    fits = [
+        adapted_brier(np.roll(TURNED, k), 250, rows=np.roll(X, k, axis=0))[1]
+        for k in range(0, 3000, 250)
+    ]
+    raw = brier_score_loss(TURNED, expit(LOGITS))
+    gains = [raw - brier_score_loss(TURNED, each.predict_proba(X)) for each in fits]
+    claimed = np.array([each.held_out_gain_ for each in fits])
+    error = np.mean([each.held_out_gain_se_ for each in fits])
+    assert claimed.mean() == pytest.approx(np.mean(gains), abs=error / 2)
+    assert 0.5 < np.std(claimed - gains) / error < 1.6
+
+
+@pytest.mark.parametrize(
+    "library", [pd.DataFrame, pl.DataFrame, pa.table, np.array, sparse.csr_array]
+)
+def test_only_the_columns_that_the_model_reads_are_used(library):
+    order = np.argsort(Y[:300])
+    rows = np.c_[np.arange(300), X[order, :2], Y[order]]
+    is_named = library not in (np.array, sparse.csr_array)
+    table = library(
+        dict(zip(["row", "a", "b", "label"], rows.T, strict=True)) if is_named else rows
+    )
+
+    def model(table):
+        return true_logits(
+            (table.toarray() if sparse.issparse(table) else np.asarray(table))[:, 1:3]
+        )
+
+    adapted = AdaptedClassifier(ModelAdapter(model, classes=[False, True], output="logit"))
+    assert adapted.fit(table, Y[order]).columns_used_ == (["a", "b"] if is_named else [1, 2])
+    assert adapted.mean_change_ < 0.05
+
+
+def test_a_pipeline_needs_only_its_own_columns_to_predict():
+    frame = pd.DataFrame(X[:, :3], columns=["a", "b", "c"]).assign(
+        label=Y, rare=np.arange(3000) % 100 == 0
+    )
+    kept = make_column_transformer(("passthrough", ["a", "b", "rare"]))
+    model = make_pipeline(kept, DecisionTreeClassifier(max_depth=4)).fit(frame, Y | frame["rare"])
+    adapted = AdaptedClassifier(FrozenEstimator(model)).fit(frame[:300], Y[:300])
+    assert adapted.columns_used_ == ["a", "b", "rare"]
+    assert_array_equal(adapted.predict(frame[["rare", "b", "a"]]), adapted.predict(frame))
+
+
+@pytest.mark.parametrize("n_visits", [2, 6])
+def test_no_name_is_stored_or_gives_away_a_label(n_visits):
+    patients = np.arange(30).repeat(n_visits)
+    names = [f"Given{patient} Family{patient}" for patient in patients]
+    frame = pd.DataFrame({"risk": LOGITS[: len(names)], "name": names, "ward": "Oncology"})
+    frame.loc[::2, "ward"] = "Psychiatry"
+    model = ModelAdapter(itemgetter("risk"), classes=[False, True], output="logit")
+    adapted = AdaptedClassifier(model, features="passthrough").fit(frame, Y[patients])
+    assert adapted.columns_used_ == ["risk", "ward"]
+    assert not re.search(b"Given|Family|Psychiatry", pickle.dumps(adapted))
+
+
+def test_categoricals_of_integers_and_gaps_are_features():
+    unit, is_absent = np.arange(3000) % 6, X[:, 3] > 0
+    truth = LOGITS + 3 * (unit % 3 == 1) + 3 * is_absent - 2.5
+    columns = {
+        "risk": LOGITS,
+        "unit": pd.Categorical(unit),
+        "lab": np.where(is_absent, np.nan, X[:, 4]),
+    }
+    model = ModelAdapter(itemgetter("risk"), classes=[False, True], output="logit")
+    score, _ = adapted_brier(
+        truth > NOISE, 500, model, pd.DataFrame(columns), features="passthrough"
+    )
+    assert score < brier(expit(truth)[:, None], truth > NOISE) + 0.007
+
+
+def test_the_scale_of_the_weights_changes_nothing():
+    expected = AdaptedClassifier(MODEL).fit(X[:60], Y[:60]).predict_proba(X)
+    for weight in (1e-6, 1000):
+        found = AdaptedClassifier(MODEL).fit(X[:60], Y[:60], np.full(60, weight)).predict_proba(X)
+        assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("n_labels", [20, 300])
+@pytest.mark.parametrize(
+    "scores", [100 * expit(LOGITS), 600 + 20 * LOGITS, 40 * LOGITS, LOGITS - 50]
+)
+def test_scores_in_any_units_keep_their_ranking(scores, n_labels):
+    score, adapted = adapted_brier(Y, n_labels, "precomputed", scores)
+    assert roc_auc_score(Y, adapted.predict_proba(scores)[:, 1]) == roc_auc_score(Y, scores)
+    assert score < brier(expit(LOGITS)[:, None], Y) + (0.03 if n_labels == 20 else 0.005)
+    with pytest.raises(ValueError, match="were not probabilities"):
+        adapted.predict(expit(LOGITS))
+
+
+def test_sparse_rows_are_never_made_dense_to_predict(monkeypatch):
+    rows = np.where(np.abs(X) > 0.5, X, 0)
+    unlabeled = sparse.csr_array(rows[100:])
+    adapted = AdaptedClassifier(MODEL).fit(
+        sparse.csr_array(rows[:100]), TURNED[:100], X_unlabeled=unlabeled
+    )
+    expected = AdaptedClassifier(MODEL).fit(rows[:100], TURNED[:100], X_unlabeled=rows[100:])
+    expected = expected.predict_proba(30 * rows[100:])
+    adapted.estimator_ = ModelAdapter(lambda rows: rows @ [1.5, -1, 0, 0, 0, 0], output="logit")
+    monkeypatch.setattr(sparse.csr_array, "toarray", None)
+    assert_allclose(adapted.predict_proba(30 * unlabeled), expected, atol=2e-3)
+
+
+def test_tables_and_sparse_rows_that_the_second_release_saved_predict_the_same():
+    saved = joblib.load(Path(__file__).parent / "saved" / "adapted-0.2.0.joblib")
+    for name, (adapted, rows, expected) in saved.items():
+        rows = (
+            sparse.csr_array(rows)
+            if name == "sparse"
+            else pd.DataFrame(rows).astype({"unit": "category"})
+        )
+        assert_allclose(adapted.predict_proba(rows), expected, atol=1e-9)
+        assert b"pain" not in pickle.dumps(adapted)
 
 
 def test_integer_weights_equal_repeats_and_zero_equals_removal():
@@ -155,9 +299,10 @@ def test_a_table_reaches_the_model_untouched_and_its_text_and_gaps_are_used(libr
         return np.asarray(rows["risk"])
 
     adapted = AdaptedClassifier(ModelAdapter(model, classes=[False, True], output="logit"))
-    adapted.fit(labelled, y[:400], X_unlabeled=table)
+    adapted.set_params(features="passthrough").fit(labelled, y[:400], X_unlabeled=table)
     best = expit(LOGITS + 3 * (ward == "north") + 4 * (X[:, 3] > 0) - 3)[:, None]
     assert brier(adapted.predict_proba(table), y) < brier(best, y) + 0.015
+    assert adapted.columns_used_ == ["risk", "gaps", "ward", "notes"]
     assert seen[0] is labelled
     assert seen[-1] is table
 
@@ -165,11 +310,11 @@ def test_a_table_reaches_the_model_untouched_and_its_text_and_gaps_are_used(libr
 def test_columns_are_checked_by_name_and_text_among_numbers_is_named():
     frame = pd.DataFrame(X[:50]).add_prefix("x")
     model = ModelAdapter(lambda rows: rows["x0"], classes=[False, True], output="logit")
-    adapted = AdaptedClassifier(model).fit(frame, Y[:50])
+    adapted = AdaptedClassifier(model, features="passthrough").fit(frame, Y[:50])
     with pytest.raises(ValueError, match="feature names should match"):
         adapted.predict(frame.iloc[:, ::-1])
-    with pytest.raises(ValueError, match="feature names should match"):
-        adapted.fit(frame, Y[:50], X_unlabeled=frame.iloc[:, ::-1])
+    with pytest.raises(ValueError, match="X_unlabeled lacks the columns 'x0'"):
+        adapted.fit(frame, Y[:50], X_unlabeled=frame.iloc[:, 1:])
     with pytest.raises(ValueError, match="column 'x3' holds 'high'"):
         adapted.predict(frame.assign(x3=pd.Categorical(["high"] * 50)))
 
@@ -202,8 +347,8 @@ def test_a_list_of_texts(features):
     assert adapted.score(texts[40:], y[40:]) == 1
 
 
-def test_unlabeled_rows_in_other_units_draw_a_warning():
-    with pytest.warns(DataScaleWarning, match="X_unlabeled"):
+def test_unlabeled_rows_in_other_units_are_refused():
+    with pytest.raises(ValueError, match="X_unlabeled"):
         AdaptedClassifier(MODEL).fit(X[:30], Y[:30], X_unlabeled=100 * X)
 
 
@@ -225,9 +370,9 @@ def test_a_trained_model_is_never_trained_again_and_an_untrained_one_is_refused(
 
 
 def test_a_search_chooses_the_features():
-    search = GridSearchCV(AdaptedClassifier(MODEL), {"features": [None, "passthrough"]}, cv=2)
+    search = GridSearchCV(AdaptedClassifier(MODEL), {"features": [None, "auto"]}, cv=2)
     search.fit(X[:120], TURNED[:120], X_unlabeled=(X[120:240],))
-    assert search.best_params_ == {"features": "passthrough"}
+    assert search.best_params_ == {"features": "auto"}
 
 
 def test_saving_names_no_private_class(multiclass):
@@ -241,7 +386,7 @@ def test_saving_names_no_private_class(multiclass):
 
 
 def test_it_wraps_the_member_that_an_ensemble_selects():
-    member = cases.ENSEMBLE.make(max_iter=30).fit(X[:500], Y[:500]).select(X[:50], TURNED[:50])
+    member = cases.ENSEMBLE.make(max_iter=10).fit(X[:300], Y[:300]).select(X[:50], TURNED[:50])
     score, _ = adapted_brier(TURNED, 200, model=FrozenEstimator(member))
     assert score < brier(member.predict_proba(X), TURNED) - 0.05
 

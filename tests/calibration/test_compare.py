@@ -1,4 +1,5 @@
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def test_the_table_equals_a_loop_over_held_out_sites(data):
         errors = [p[:, None] - np.eye(len(labels)) for p in (calibrator.transform(scores), scores)]
         changes = (errors[0] ** 2 - errors[1] ** 2).sum(axis=2) / (2 if len(labels) == 2 else 1)
         variances = (scores * changes**2).sum(axis=1) - (scores * changes).sum(axis=1) ** 2
-        row_variances.append(weights[out] @ variances[out] / weights[out].sum() ** 2)
+        row_variances.append(weights[out] ** 2 @ variances[out] / weights[out].sum() ** 2)
 
     assert_allclose(comparison.environment_scores, np.transpose([raw, brier]))
     row = comparison.table.loc["sigmoid_brier"]
@@ -56,6 +57,22 @@ def test_the_table_equals_a_loop_over_held_out_sites(data):
     assert_allclose(row["change_noise"], np.sqrt(np.sum(row_variances)) / len(raw))
     interval = stats.ttest_rel(brier, raw).confidence_interval()
     assert_allclose(row[["change_low", "change_high"]], interval)
+
+
+def test_weights_and_visits_are_no_evidence_against_a_calibrated_model():
+    rng = np.random.default_rng(0)
+    logits, sites = rng.normal(size=240), np.arange(240) % 3
+    y, patients = rng.logistic(size=240) < logits, np.arange(240).repeat(8)
+    compare = partial(compare_calibrators, "precomputed", candidates=["sigmoid_balanced"])
+    expected = compare(logits, y, groups=sites).table
+    assert_allclose(
+        compare(logits, y, groups=sites, sample_weight=np.full(240, 1000)).table,
+        expected,
+        atol=1e-9,
+    )
+    visits = logits[patients] + 1e-7 * rng.normal(size=len(patients))
+    found = compare(visits, y[patients], groups=sites[patients], clusters=patients).table
+    assert_allclose(found["change_noise"], expected["change_noise"], atol=1e-6)
 
 
 def test_the_pooled_baseline_is_plain_isotonic_regression():

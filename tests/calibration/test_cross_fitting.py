@@ -13,11 +13,11 @@ from sklearn.model_selection import (
     cross_val_predict,
     cross_validate,
 )
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from skunderspec.calibration import RobustIsotonicCalibrator
-from skunderspec.exceptions import MissingGroupsWarning
 
 EXACT = {"shrinkage": 0, "smoothing": 0, "min_probability": 0}
 either_routing = pytest.mark.parametrize("enabled", [False, True], ids=["unrouted", "routed"])
@@ -57,6 +57,40 @@ def test_splitters_that_test_a_row_never_or_twice(binary, cv):
     assert_allclose(calibrator.calibrate([-1, 0, 1]), expected.calibrate([-1, 0, 1]), atol=1e-6)
 
 
+class Remembers(KNeighborsClassifier):
+    """Certain only of a patient that it was trained on, whom the last column names."""
+
+    def predict_proba(self, X):
+        is_seen = np.isin(X[:, -1], self._fit_X[:, -1])
+        return np.c_[~is_seen, is_seen] * 0.5 + 0.25
+
+
+@either_routing
+@pytest.mark.parametrize("known_by", ["clusters", "near copies", "sites"])
+def test_no_patient_is_scored_by_a_model_that_saw_them(binary, known_by, enabled):
+    rng = np.random.default_rng(0)
+    patients = rng.permutation(300) % 60
+    noise = 0.002 if known_by == "near copies" else 3
+    X = np.c_[binary.X[patients] + noise * rng.normal(size=(300, 4)), patients]
+    y, clusters = binary.y[patients], patients if known_by == "clusters" else None
+    sites = patients % 3 if known_by == "sites" else rng.integers(3, size=300)
+    with sklearn.config_context(enable_metadata_routing=enabled):
+        calibrator = RobustIsotonicCalibrator(Remembers()).fit(
+            X, y, groups=sites, clusters=clusters
+        )
+        assert calibrator.score_range_.tolist() == [0.25, 0.25]
+        if known_by != "sites":
+            with pytest.raises(ValueError, match="on both sides of a split"):
+                calibrator.set_params(cv=KFold(3)).fit(X, y, groups=sites, clusters=clusters)
+
+
+def test_weights_reach_the_steps_of_a_pipeline_with_routing_off(binary):
+    X, y, weights = binary.X, binary.y, 1 + 5 * binary.y
+    pipeline = make_pipeline("passthrough", LogisticRegression())
+    fitted = RobustIsotonicCalibrator(pipeline).fit(X, y, weights, groups=binary.sites).estimator_
+    assert_allclose(fitted[-1].intercept_, LogisticRegression().fit(X, y, weights).intercept_)
+
+
 def test_a_fold_that_lacks_a_class(multiclass):
     X, y = multiclass.X, np.where(np.arange(480) < 300, multiclass.y // 2 * 2, multiclass.y)
     calibrator = RobustIsotonicCalibrator(cv=KFold(2)).fit(X, y, groups=multiclass.sites)
@@ -85,9 +119,8 @@ def test_the_model_gets_its_share_of_the_metadata(binary, enabled):
 
 
 def test_metadata_that_reaches_nobody_is_reported(binary):
-    pipeline = make_pipeline(StandardScaler(), LogisticRegression())
     with pytest.warns(UserWarning, match="takes no sample_weight"):
-        RobustIsotonicCalibrator(pipeline).fit(
+        RobustIsotonicCalibrator(KNeighborsClassifier()).fit(
             binary.X, binary.y, np.ones(480), groups=binary.sites
         )
     with pytest.raises(TypeError, match="fit got group,"):
@@ -118,9 +151,9 @@ def test_groups_arrive_through_nested_searches_with_no_request(binary):
     assert [inner.best_score_ for inner in outer["estimator"]] == [2] * 4
 
 
-def test_without_routing_a_search_warns_that_groups_never_arrive(binary):
+def test_without_routing_a_search_that_loses_the_groups_is_refused(binary):
     unrouted = search().set_params(estimator__robustisotoniccalibrator__cv=2)
-    with pytest.warns(MissingGroupsWarning, match="enable_metadata_routing=True"):
+    with pytest.raises(ValueError, match="enable_metadata_routing=True"):
         unrouted.fit(binary.X, binary.y, groups=binary.sites)
 
 

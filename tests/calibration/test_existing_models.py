@@ -115,11 +115,11 @@ def test_models_that_cannot_be_read(binary, estimator, message):
         RobustIsotonicCalibrator(estimator).fit(binary.X, binary.y, groups=binary.sites)
 
 
-def test_a_frozen_model_must_be_fitted_and_a_fitted_one_should_be_frozen(binary):
+def test_a_frozen_model_must_be_fitted_and_a_fitted_one_must_be_frozen(binary):
     arguments = {"X": binary.X, "y": binary.y, "groups": binary.sites}
     with pytest.raises(NotFittedError):
         RobustIsotonicCalibrator(FrozenEstimator(LogisticRegression())).fit(**arguments)
-    with pytest.warns(UserWarning, match="FrozenEstimator"):
+    with pytest.raises(ValueError, match=r"FrozenEstimator.*clone"):
         RobustIsotonicCalibrator(LogisticRegression().fit(binary.X, binary.y)).fit(**arguments)
 
 

@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 
-from skunderspec.calibration import ModelAdapter
+from skunderspec.calibration import ModelAdapter, calibrator_from_json
 from skunderspec.exceptions import EnvironmentWarning, MissingGroupsWarning
 
 expects_weak_sites = pytest.mark.filterwarnings("ignore::skunderspec.exceptions.EnvironmentWarning")
@@ -106,11 +106,18 @@ def test_integer_weights_equal_repeats(calibrated, data):
     assert_allclose(weighted.repeat(counts, axis=0), repeated, atol=1e-6)
 
 
-def test_weights_that_sum_to_one_are_not_read_as_one_row(calibrated, binary):
-    arguments = binary.scores, binary.y, binary.sites
+@pytest.mark.parametrize("scale", [1 / 480, 1000])
+def test_the_scale_of_the_weights_changes_nothing(calibrated, binary, scale):
+    arguments, weights = (binary.scores, binary.y, binary.sites), 1 + np.arange(480) % 3
     assert_allclose(
-        calibrated(*arguments, np.full(480, 1 / 480)), calibrated(*arguments), atol=1e-6
+        calibrated(*arguments, scale * weights), calibrated(*arguments, weights), atol=1e-6
     )
+
+
+def test_a_table_of_counts_is_refused_with_the_way_to_expand_it(calibrated):
+    scores, y, counts = [0.1, 0.1, 0.6, 0.6] * 2, [0, 1] * 4, [900, 100, 40, 60, 800, 70, 50, 90]
+    with pytest.raises(ValueError, match=r"table of counts.*np\.repeat"):
+        calibrated(scores, y, np.arange(8) // 4, counts)
 
 
 @pytest.mark.parametrize("labels", [["no", "yes"], [5, 7], [-1, 1], [False, True]])
@@ -279,13 +286,40 @@ def test_columns_of_several_classes_in_another_order_are_refused(make_calibrator
 
 
 @pytest.mark.filterwarnings("error")
-def test_most_scores_outside_the_unit_interval_draw_a_warning(make_calibrator, binary):
+def test_scores_in_other_units_than_at_fit_are_refused(make_calibrator, binary):
     risk = binary.scores[:, 1]
+    logits = np.log(risk / (1 - risk))
     calibrator = make_calibrator("precomputed").fit(risk, binary.y, groups=binary.sites)
     assert np.isfinite(calibrator.predict_proba([-1, 0.5])).all()
-    for wrong in (100 * risk, np.log(risk / (1 - risk))):
-        with pytest.warns(UserWarning, match="not logits or percentages"):
+    for wrong in (100 * risk, logits, [45]):
+        with pytest.raises(ValueError, match="not logits or percentages"):
             calibrator.predict_proba(wrong)
+    calibrator.fit(logits, binary.y, groups=binary.sites)
+    for fitted in (calibrator, calibrator_from_json(calibrator.to_json())):
+        assert np.isfinite(fitted.predict_proba([0.2, 0.9])).all()
+        for wrong in (risk[:20], binary.scores[:1]):
+            with pytest.raises(ValueError, match="were not probabilities"):
+                fitted.predict_proba(wrong)
+
+
+@pytest.mark.parametrize("code", [999, -1, 9])
+def test_a_code_among_probabilities_is_refused_with_its_row(make_calibrator, binary, code):
+    risk = binary.scores[:, 1]
+    coded, calibrator = np.where(np.arange(480) == 17, code, risk), make_calibrator("precomputed")
+    with pytest.raises(ValueError, match=f"row 17 holds {code}"):
+        calibrator.fit(coded, binary.y, groups=binary.sites)
+    calibrator.fit(coded, binary.y, coded == risk, groups=binary.sites)
+    with pytest.raises(ValueError, match=f"row 17 holds {code}"):
+        calibrator.predict(coded)
+
+
+def test_percentages_get_a_map_that_takes_any_units_or_are_refused(make_calibrator, binary):
+    percent, calibrator = 100 * binary.scores[:, 1], make_calibrator("precomputed")
+    if getattr(calibrator, "method", None) == "temperature":
+        with pytest.raises(ValueError, match="Divide percentages by 100"):
+            calibrator.fit(percent, binary.y, groups=binary.sites)
+    else:
+        assert calibrator.fit(percent, binary.y, groups=binary.sites).score(percent, binary.y) > 0.7
 
 
 def test_features_passed_as_scores_are_named_as_a_cause(make_calibrator, binary):

@@ -36,7 +36,6 @@ def test_the_exact_solution_stays_available(objective):
     assert calibrator.duality_gap_ <= 1e-7
 
 
-@pytest.mark.filterwarnings("ignore:The map was fitted on probabilities")
 def test_with_one_site_it_interpolates_as_scikit_learn_does():
     scores, y, groups = shifted_sites(300, 1, seed=0)
     fresh = np.linspace(-1, 2, 500)

@@ -30,7 +30,6 @@ VERSION_1 = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:The map was fitted on probabilities")
 @pytest.mark.parametrize("score_type", ["probability", "logit"])
 def test_round_trip_and_the_documented_function(
     make_calibrator, data, score_type, documented_apply
@@ -40,7 +39,9 @@ def test_round_trip_and_the_documented_function(
     text = calibrator.fit(scores, data.y, groups=data.sites).to_json()
     loaded = calibrator_from_json(text)
     assert type(loaded) is type(calibrator)
-    fresh = np.vstack([scores, 3 * scores - 1, 50 * scores, np.eye(scores.shape[1])])
+    fresh = np.vstack(
+        [scores, 3 * scores - 1, scores**9, scores[::-1], 50 * scores - 25, np.eye(scores.shape[1])]
+    )
     expected = calibrator.predict_proba(fresh)
 
     assert_array_equal(loaded.predict_proba(fresh), expected)
@@ -84,9 +85,10 @@ def test_identity(data, documented_apply):
 @pytest.mark.filterwarnings("ignore:The scores are read as")
 def test_labels_keep_their_type_and_dates_become_text(binary, labels):
     dates = pd.to_datetime(["2020-01-01", "2021-01-01"] * 240)
-    y = np.array(labels)[binary.y]
+    y = np.sort(labels)[binary.y]
     calibrator = RobustIsotonicCalibrator("precomputed").fit(binary.scores, y, groups=dates)
-    loaded = RobustIsotonicCalibrator.from_json(calibrator.to_json())
+    assert json.loads(calibrator.to_json())["environments"] == [0, 1]
+    loaded = RobustIsotonicCalibrator.from_json(calibrator.to_json(environment_names=True))
     assert repr(loaded.predict(binary.scores).tolist()) == repr(
         calibrator.predict(binary.scores).tolist()
     )

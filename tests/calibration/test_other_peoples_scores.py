@@ -1,6 +1,7 @@
 """Scores and models as other people and libraries hand them over."""
 
 import pickle
+from functools import partial
 from types import SimpleNamespace
 
 import lightgbm
@@ -12,6 +13,7 @@ import pytest
 import torch
 import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.model_selection import GridSearchCV, GroupKFold
@@ -85,15 +87,61 @@ def test_an_adapter_matches_the_models_own_names(multiclass):
     assert_allclose(found, scores[:, SORTED], atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "names", [["lab 0", "lab 1", "lab 2", "lab 3"], [10, 11, 12, 13], range(4)]
+)
 @pytest.mark.parametrize("wrap", [FrozenEstimator, lambda model: ModelAdapter(model.booster_)])
-def test_lightgbm_never_gets_its_features_in_another_order(fit, binary, wrap):
-    frame = pd.DataFrame(binary.X).add_prefix("lab ")
+def test_lightgbm_never_gets_its_features_in_another_order(fit, binary, wrap, names):
+    frame = pd.DataFrame(binary.X, columns=names)
     model = lightgbm.LGBMClassifier(n_estimators=5, n_jobs=1, verbose=-1).fit(frame, binary.y)
     fitted = fit(wrap(model), frame, binary.y)
     assert fitted.score(frame, binary.y) > 0.7
     for call in (lambda X: fit(wrap(model), X, binary.y), fitted.predict):
         with pytest.raises(ValueError, match="feature names should match"):
             call(frame.iloc[:, ::-1])
+
+
+@pytest.mark.parametrize("library", [pl.from_pandas, pa.table])
+def test_xgboost_never_gets_another_librarys_columns_in_another_order(fit, binary, library):
+    frame = pd.DataFrame(binary.X).add_prefix("x")
+    model = xgboost.XGBClassifier(n_estimators=5, n_jobs=1).fit(frame, binary.y)
+    for wrapped in (FrozenEstimator(model), ModelAdapter(model.get_booster())):
+        fitted = fit(wrapped, library(frame), binary.y)
+        for call in (partial(fit, wrapped, y=binary.y), fitted.predict):
+            with pytest.raises(ValueError, match="feature names should match"):
+                call(library(frame.iloc[:, ::-1]))
+
+
+def test_numbered_columns_must_keep_the_order_of_fit(fit, binary):
+    frame = pd.DataFrame(binary.X, columns=[3, 7, 8, 9])
+    fitted = fit(FrozenEstimator(LogisticRegression().fit(frame, binary.y)), frame, binary.y)
+    with pytest.raises(ValueError, match="feature names should match"):
+        fitted.predict(frame.iloc[:, ::-1])
+
+
+def test_lightgbms_one_against_all_probabilities_are_normalised(multiclass):
+    settings = {"objective": "multiclassova", "num_class": 3, "verbose": -1, "num_threads": 1}
+    booster = lightgbm.train(settings, lightgbm.Dataset(multiclass.X, multiclass.y), 5)
+    raw = booster.predict(multiclass.X)
+    for model in (booster, lightgbm.Booster(model_str=booster.model_to_string())):
+        found = ModelAdapter(model, classes=range(3)).predict_proba(multiclass.X)
+        assert_allclose(found, raw / raw.sum(axis=1, keepdims=True))
+
+
+@pytest.mark.parametrize("classes", [np.array([]), np.array(["ill", "well"])])
+def test_a_catboost_regressor_gives_risks_and_a_raw_classifier_logits(binary, classes):
+    class CatBoost:
+        """What the adapter sees of one. Its regressors have empty classes_."""
+
+        __module__, classes_ = "catboost.core", classes
+        get_all_params = dict
+
+        def predict(self, X):
+            return X[:, 0] if len(classes) else 1 / (1 + np.exp(-X[:, 0]))
+
+    adapter = ModelAdapter(CatBoost())
+    assert adapter.classes_.tolist() == (classes.tolist() or [0, 1])
+    assert_allclose(adapter.predict_proba(binary.X)[:, 1], 1 / (1 + np.exp(-binary.X[:, 0])))
 
 
 @pytest.mark.parametrize("source", ["precomputed", ModelAdapter(lambda p: p)])
@@ -170,8 +218,7 @@ def test_a_lightgbm_booster_that_stopped_early_uses_its_best_round(binary):
     assert_allclose(ModelAdapter(booster).predict_proba(binary.X)[:, 1], expected)
 
 
-@pytest.mark.parametrize("wrap", [FrozenEstimator, ModelAdapter, lambda model: model])
-@pytest.mark.filterwarnings("ignore:This Pipeline is already fitted")
+@pytest.mark.parametrize("wrap", [FrozenEstimator, ModelAdapter, clone])
 def test_scores_of_pairs_of_classes_are_refused(multiclass, wrap):
     model = make_pipeline(StandardScaler(), SVC(decision_function_shape="ovo"))
     calibrator = RobustIsotonicCalibrator(wrap(model.fit(multiclass.X, multiclass.y)))

@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.naive_bayes import GaussianNB
@@ -52,3 +53,20 @@ def test_bad_input(change, message):
 
 def test_one_risk_gives_one_risk():
     assert shift_prevalence(0.15, source=0.1, target=0.2) == pytest.approx(0.2842, abs=1e-4)
+
+
+def test_names_say_which_class_a_column_is_for():
+    shares = {
+        "source": {"disease": 0.1, "healthy": 0.9},
+        "target": {"disease": 0.3, "healthy": 0.7},
+    }
+    for library in (pd.DataFrame, pl.DataFrame):
+        assert_allclose(shift_prevalence(library({"disease": [0.1]}), **shares), [[0.3]])
+    assert_allclose(shift_prevalence(pd.Series([0.9], name="healthy"), **shares), [0.7])
+    with pytest.raises(ValueError, match="Name it for its class"):
+        shift_prevalence([0.1], **shares)
+    for names in ([1, 0], [True, False], ["1", "0"]):
+        frame = pd.DataFrame([[0.1, 0.9]], columns=names)
+        for source in (0.1, {0: 0.9, 1: 0.1}):
+            assert_allclose(shift_prevalence(frame, source=source, target=0.3), [[0.3, 0.7]])
+    assert_allclose(shift_prevalence([0.1], source={"no": 0.9, "yes": 0.1}, target=0.3), [0.3])
