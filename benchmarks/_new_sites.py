@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 from joblib import Memory
 from sklearn.decomposition import TruncatedSVD
 from sklearn.linear_model import LogisticRegression
@@ -62,7 +63,12 @@ def _train_models(data_set: str, model: str) -> list[Site]:
 
 def _load(data_set: str) -> RealData:
     if data_set != "actions":
-        return load_environments(data_set)
+        data = load_environments(data_set)
+        if data_set in FURTHER_SETS and isinstance(data.X, pd.DataFrame):
+            # Dates and diagnosis codes would become thousands of one-hot columns.
+            n_values = data.X.select_dtypes(exclude="number").nunique()
+            return data._replace(X=data.X.drop(columns=n_values.index[n_values > 100]))
+        return data
     arrays = np.load(DATA / "shortcuts" / "actions_dinov2.npz")
     return RealData(arrays["X"].astype(np.float32), arrays["y"], arrays["split"], StandardScaler())
 

@@ -30,6 +30,7 @@ from skunderspec.calibration._base import CLASSIFIER, accept_what_it_does
 from skunderspec.calibration._columns_read import find_columns_read
 from skunderspec.calibration._correction import PRIORS, Corrections, fit_corrections
 from skunderspec.calibration._features import CELLS_PER_BATCH, StandardFeatures
+from skunderspec.calibration._libraries import on_host
 from skunderspec.calibration._scores import CalibrationRows
 
 
@@ -253,7 +254,9 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
         if _is_transformer(self.features):
             self.transformer_, source = clone(self.features), "transformer"
             if not isinstance(self.features, FrozenEstimator):
-                self.transformer_.fit(X if X_unlabeled is None else _stack_rows(X, X_unlabeled))
+                self.transformer_.fit(
+                    on_host(X) if X_unlabeled is None else _stack_rows(X, X_unlabeled)
+                )
         elif source and self.estimator_ is None:
             # As a feature, a lone score could only bend the map until it no longer rises.
             source = "scores" if len(self.classes_) > 2 else None
@@ -279,7 +282,7 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
         if self._feature_source_ == "scores":
             return self._probabilities(scores)
         if self._feature_source_ == "transformer":
-            return self.transformer_.transform(X)  # type: ignore[union-attr]
+            return self.transformer_.transform(on_host(X))  # type: ignore[union-attr]
         return X if self._feature_source_ else None
 
     def _probabilities(self, scores: np.ndarray) -> np.ndarray:

@@ -207,6 +207,8 @@ class ModelAdapter(Saved, ClassifierMixin, BaseEstimator):
 
             settings = self.batch_size, self.input_dtype
             return module_scores(model, X, *settings, as_logits=self.output == "auto")
+        if not callable(model):
+            X = _libraries.on_host(X)
         if _libraries.is_xgboost_booster(model):
             return _libraries.predict_xgboost(model, X)
         if hasattr(model, "decision_function") and _returns_logits(self):

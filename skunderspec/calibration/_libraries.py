@@ -12,6 +12,7 @@ from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 
 from skunderspec._columns import frame_columns
+from skunderspec._tensors import from_tensor
 from skunderspec._validation import quote
 
 
@@ -92,6 +93,12 @@ def is_one_vs_all(model: Any) -> bool:
     if hasattr(booster, "feature_name"):
         return booster.params.get("objective") in ("multiclassova", "multiclass_ova", "ova", "ovr")
     return is_catboost(last) and last.get_all_params().get("loss_function") == "MultiClassOneVsAll"
+
+
+def on_host(X: Any) -> Any:
+    """A tensor that NumPy cannot read, as an array. Anything else stays as it is."""
+    is_remote = getattr(getattr(X, "device", None), "type", "cpu") != "cpu"
+    return from_tensor(X) if is_remote or getattr(X, "requires_grad", False) is True else X
 
 
 def columns_of_classes(model: Any, classes: np.ndarray) -> list[int] | None:

@@ -224,6 +224,10 @@ def _score_type(model: Any) -> str:
 
 def model_scores(model: Any, X: Any) -> np.ndarray:
     _libraries.check_feature_order(model, X)
+    if not isinstance(
+        model.estimator if isinstance(model, FrozenEstimator) else model, ModelAdapter
+    ):
+        X = _libraries.on_host(X)
     with naming_text_columns(X):
         if _score_type(model) == "logit":
             scores = _libraries.decision_function(model, X)
@@ -285,7 +289,7 @@ def _check_trainable(estimator: Any, X: Any) -> None:
 def _fit(estimator: Any, X: Any, y: np.ndarray, fit_params: Mapping[str, Any]) -> Any:
     model = clone(estimator)
     with naming_text_columns(X):
-        model.fit(X, y, **fit_params)
+        model.fit(_libraries.on_host(X), y, **fit_params)
     return model
 
 
