@@ -125,7 +125,7 @@ def robust_threshold(
     >>> sites, y = np.arange(9000) % 9, rng.random(9000) < 0.3
     >>> scores = rng.normal(2 * y + sites / 10)
     >>> robust_threshold(y, scores, groups=sites)
-    A threshold of 0.6585 gives 90% sensitivity with 90% confidence at a new site.
+    A threshold of 0.6581 gives 90% sensitivity with 90% confidence at a new site.
     At the known sites:
                  lowest  median  highest
     sensitivity   0.906   0.959    0.986
