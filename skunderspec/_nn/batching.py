@@ -11,7 +11,7 @@ import torch
 from scipy import sparse
 from torch import Tensor
 
-from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows, row_size
+from skunderspec._nn.inputs import Matrix, cached_slices, chunk_slices, read_rows, row_size
 from skunderspec._nn.module_inputs import Input, ModuleInputs, map_input
 from skunderspec._nn.runtime import CPU, move
 from skunderspec._nn.scaling import Scaling
@@ -110,16 +110,28 @@ class Rows:
         return (self.take(torch.cat(parts)) for parts in zip(*draws, strict=True))
 
     def split(
-        self, fraction: float, generator: torch.Generator, stratify: str | None = None
+        self,
+        fraction: float,
+        generator: torch.Generator,
+        stratify: str | None = None,
+        units: np.ndarray | None = None,
     ) -> tuple["Rows", "Rows"]:
-        """Hold out a fraction of the rows of each stratum: (training rows, validation rows)."""
-        held_out = np.zeros(len(self), dtype=bool)
-        for stratum in self._strata(stratify) if stratify else [np.arange(len(self))]:
+        """Hold out a fraction of each stratum: (training rows, validation rows).
+
+        ``units`` is as long as X. A unit stays whole, and counts in the stratum of its first row.
+        """
+        codes = self.index if units is None else units[self.index]
+        leaders = replace(self, index=self.index[np.sort(np.unique(codes, return_index=True)[1])])
+        chosen = []
+        for stratum in leaders._strata(stratify) if stratify else [np.arange(len(leaders))]:
             order = torch.randperm(len(stratum), generator=generator).numpy()
-            held_out[stratum[order[: int(fraction * len(stratum))]]] = True
+            chosen.append(leaders.index[stratum[order[: int(fraction * len(stratum))]]])
+        first_rows = np.concatenate(chosen)
+        held_out = np.isin(codes, first_rows if units is None else units[first_rows])
         if not held_out.any():
             raise ValueError(
-                f"validation_fraction={fraction} holds out none of these {len(self)} rows. "
+                f"validation_fraction={fraction} holds out none of these {len(leaders)} rows or clusters. "
+                ""
                 "Raise it, or set early_stopping=False."
             )
         return replace(self, index=self.index[~held_out]), replace(self, index=self.index[held_out])
@@ -177,7 +189,8 @@ class Rows:
 
     def _read_all(self, device: torch.device) -> Tensor:
         inputs = torch.empty(len(self), *self.row_shape, dtype=self.dtype, device=device)
-        for part in chunk_slices(len(self), row_size(self.X)):
+        slices = cached_slices if device == CPU else chunk_slices
+        for part in slices(len(self), row_size(self.X)):
             inputs[part] = cast(Tensor, self._read(self.index[part]))
         return inputs
 

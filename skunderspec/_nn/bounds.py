@@ -1,7 +1,8 @@
 """Limits on how far one cell of X can move a network, in training and in prediction alike.
 
-A few huge cells would scale their column away. They may be errors, or the very thing to predict,
-so no row is dropped and the labels decide how closely the column is clipped.
+A few cells far from all others would scale their column away. They may be errors, or the very
+thing to predict, so no row is dropped and the labels decide whether they are brought closer. A
+long tail has no gap, and is left as it is.
 """
 
 from dataclasses import dataclass
@@ -16,10 +17,10 @@ from skunderspec._saving import stored
 
 # A new cell may lie this many times the width of the training range outside it.
 _HEADROOM = 3
-# In median absolute deviations: the spread at which a column is examined (a normal column has
-# 1.5), and the distances at which it may then be clipped.
-_SUSPECT_SPREAD, _FENCES = 3, 10 * 4.0 ** np.arange(12)
-# A wider fence must raise the column's chi-squared statistic with the target by this much.
+# Beyond a gap, cells are this many times further from the median than all before it. It matters
+# where the column's spread is as many times its median deviation; a normal column has 1.5.
+_GAP = 3
+# Leaving far cells in place must raise the column's chi-squared statistic with y by this much.
 _CLEAR_GAIN = 10
 _ROWS_TO_SCREEN, _ROWS_TO_EXAMINE = 256, 20_000
 
@@ -62,13 +63,13 @@ class Bounds:
 def fit_bounds(
     X: Matrix, rows: np.ndarray, y: np.ndarray, extremes: np.ndarray, spreads: np.ndarray
 ) -> tuple[Bounds, bool]:
-    """The bounds for these rows, and whether they may change a cell of them.
+    """The bounds for these rows, and whether they change a cell of them.
 
     ``extremes`` holds each column's minimum and maximum, and ``spreads`` what it would be divided
     by. Floats in ``y`` are a numeric target, and anything else is classes.
     """
     (lower, upper), codes, has_changed = _widened(*extremes), [], False
-    suspects = _suspects(X, rows, spreads)
+    suspects = _suspects(X, rows, extremes, spreads)
     rows = rows[sample_rows(len(rows), _ROWS_TO_EXAMINE)]
     targets = _standardised(y[rows])
     for part in chunk_slices(len(suspects), len(rows)):
@@ -77,7 +78,8 @@ def fit_bounds(
             if found := _examine(values, targets, extremes[:, column], spreads[column]):
                 lower[column], upper[column] = found.lower, found.upper
                 codes += [(column, *pair) for pair in found.codes.items()]
-                has_changed = True
+                least, most = extremes[:, column]
+                has_changed |= bool(found.codes) or least < found.lower or most > found.upper
     return Bounds(lower, upper, codes), has_changed
 
 
@@ -92,19 +94,17 @@ def _examine(
     values: np.ndarray, targets: np.ndarray, extremes: np.ndarray, spread: float
 ) -> _Clipping | None:
     """The closest clipping that keeps the column about as telling as any other does."""
-    (centre,), (deviation,) = _centre_and_deviation(np.r_[values, extremes][:, None])
-    if spread <= _SUSPECT_SPREAD * deviation:
+    (centre,), (distances,), (is_gap,) = _gaps(np.r_[values, extremes][:, None], np.array([spread]))
+    if not is_gap.any():
         return None
     distinct, positions, counts = np.unique(values, return_inverse=True, return_counts=True)
     totals = sparse.csr_array((np.ones(len(values)), (positions, np.arange(len(values))))) @ targets
     is_rest = (distinct == 0) & (counts > len(values) / 2)  # or sparse columns would fill up
-    options = []
-    for fence in _FENCES * deviation:
-        is_near = (np.abs(distinct - centre) <= fence) | is_rest
-        if is_near.any():
-            options.append(_clip(distinct, counts, totals, is_near, deviation))
-        if is_near.all():
-            break
+    margin = np.median(distances[np.isfinite(distances)])
+    options = [
+        _clip(distinct, counts, totals, (np.abs(distinct - centre) <= reach) | is_rest, margin)
+        for reach in (*distances[:-1][is_gap], np.inf)
+    ]
     best = max(option.statistic for option in options)
     return next(option for option in options if option.statistic >= best - _CLEAR_GAIN)
 
@@ -126,41 +126,49 @@ def _clip(
     clipped, is_code = values.clip(lower, upper), (values < measured[0]) | (values > measured[-1])
 
     mean = counts[is_near] @ near / n_near
-    products = (near - mean) @ totals[is_near]
-    gaps = totals[is_code] / counts[is_code, None] - totals[is_near].sum(axis=0) / n_near
-    if products.any():
-        squares = counts[is_near] @ (near - mean) ** 2
-        clipped[is_code] = mean + gaps @ products / (products @ products) * squares
+    if is_code.any() and (products := (near - mean) @ totals[is_near]).any():
+        slopes = products / (counts[is_near] @ (near - mean) ** 2)
+        excess = totals[is_code] / counts[is_code, None] - totals[is_near].sum(axis=0) / n_near
+        clipped[is_code] = mean + excess @ slopes / (slopes @ slopes)
     clipped[is_code] = clipped[is_code].clip(low, high)
     codes = dict(zip(values[is_code].tolist(), clipped[is_code].tolist(), strict=True))
 
+    clipped /= np.abs(clipped).max() or 1.0  # its square must not overflow
     clipped -= counts @ clipped / counts.sum()
     variance = max(counts @ clipped**2, np.finfo(float).tiny)
     return _Clipping(lower, upper, codes, np.square(clipped @ totals).sum() / variance)
 
 
-def _suspects(X: Matrix, rows: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+def _suspects(X: Matrix, rows: np.ndarray, extremes: np.ndarray, spreads: np.ndarray) -> np.ndarray:
     """The columns that are worth examining, from a quick look at all."""
     if sparse.issparse(X):
         cells = sparse.coo_array(X[rows], dtype=np.float64)
         cells.eliminate_zeros()
         counts = np.bincount(cells.col, minlength=X.shape[1])
         logs = np.bincount(cells.col, np.log(np.abs(cells.data)), X.shape[1])
-        typical = np.exp(logs / np.maximum(counts, 1)) * (counts < len(rows) / 2)
-    else:
-        rows = rows[sample_rows(len(rows), _ROWS_TO_SCREEN)]
-        blocks = (read_rows(X, (rows, part)) for part in chunk_slices(X.shape[1], 4 * len(rows)))
-        typical = np.concatenate([_centre_and_deviation(block)[1] for block in blocks])
-    return np.flatnonzero(spreads > _SUSPECT_SPREAD * typical)
+        typical = np.exp(logs / np.maximum(counts, 1))
+        return np.flatnonzero((spreads > _GAP * typical) | (counts > len(rows) / 2))
+    rows, has_gap = rows[sample_rows(len(rows), _ROWS_TO_SCREEN)], np.zeros(X.shape[1], dtype=bool)
+    for part in chunk_slices(X.shape[1], 4 * len(rows)):
+        block = np.vstack([read_rows(X, (rows, part)), extremes[:, part]])
+        has_gap[part] = _gaps(block, spreads[part])[2].any(axis=1)
+    return np.flatnonzero(has_gap)
 
 
-def _centre_and_deviation(block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's median and median deviation, in which a repeated value counts once."""
-    values = np.sort(block.T)
+def _gaps(block: np.ndarray, spreads: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each column: its median, the sorted distances from it, and those that a gap follows.
+
+    A repeated value counts once, and its copies are given as infinitely far.
+    """
+    values = np.sort(np.ascontiguousarray(block.T))
     values[:, 1:][values[:, 1:] == values[:, :-1]] = np.inf
-    middle = np.arange(len(values)), np.isfinite(values).sum(axis=1) // 2
-    centre = np.sort(values)[middle]
-    return centre, np.sort(np.abs(values - centre[:, None]))[middle]
+    middle = np.isfinite(values).sum(axis=1, keepdims=True) // 2
+    centres = np.take_along_axis(np.sort(values), middle, axis=1)
+    distances = np.sort(np.abs(values - centres))
+    deviations = np.take_along_axis(distances, middle, axis=1)
+    inner, outer = distances[:, :-1], distances[:, 1:]
+    is_gap = (inner >= deviations) & (outer / _GAP > inner) & np.isfinite(outer)
+    return centres[:, 0], distances, is_gap & (spreads[:, None] > _GAP * deviations)
 
 
 def _widened(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -43,6 +43,11 @@ def chunk_slices(n_rows: int, cells_per_row: int) -> Iterator[slice]:
     return (slice(start, start + size) for start in range(0, n_rows, size))
 
 
+def cached_slices(n_rows: int, cells_per_row: int) -> Iterator[slice]:
+    """Pieces that stay in the processor's cache, for work that passes over each several times."""
+    return chunk_slices(n_rows, 32 * cells_per_row)
+
+
 def row_size(X: Matrix) -> int:
     return math.prod(X.shape[1:])
 
@@ -50,4 +55,5 @@ def row_size(X: Matrix) -> int:
 def read_rows(X: Matrix, rows: Any) -> np.ndarray:
     """A dense float64 copy of a few rows."""
     block = X[rows]
-    return np.array(block.toarray() if hasattr(block, "toarray") else block, np.float64, order="C")
+    block = block.toarray() if hasattr(block, "toarray") else block
+    return np.require(block, np.float64, ["C_CONTIGUOUS", "OWNDATA", "ENSUREARRAY"])

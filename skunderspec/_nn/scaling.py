@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from skunderspec._nn.bounds import Bounds, fit_bounds
-from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows
+from skunderspec._nn.inputs import Matrix, cached_slices, read_rows
 from skunderspec._saving import stored
 
 # A column that varies less than this, relative to its mean, holds only rounding noise.
@@ -93,7 +93,7 @@ def _dense_moments(
     X: Matrix, rows: np.ndarray, shares: np.ndarray, bounds: Bounds | None
 ) -> _Moments:
     def blocks() -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for part in chunk_slices(len(rows), 32 * X.shape[1]):  # small enough for the CPU's cache
+        for part in cached_slices(len(rows), X.shape[1]):
             block = read_rows(X, rows[part])
             yield shares[rows[part]], block if bounds is None else bounds.apply(block)
 

@@ -78,3 +78,11 @@ def test_a_split_holds_out_rows_of_every_stratum():
     assert np.bincount(held_out.whole()["site"]).tolist() == [5, 3]
     with pytest.raises(ValueError, match="validation_fraction"):
         rows.split(0.001, make_generator(0))
+
+
+def test_a_split_keeps_each_unit_on_one_side():
+    units = np.arange(200) % 40
+    rows = Rows(np.zeros((200, 1)), np.arange(200), {"y": units % 2})
+    kept, held_out = rows.split(0.25, torch.Generator(), "y", units)
+    assert not set(units[kept.index]) & set(units[held_out.index])
+    assert np.bincount(units[held_out.index] % 2).tolist() == [25, 25]

@@ -58,10 +58,10 @@ def test_extremes_that_tell_the_class_still_do(kind):
     assert roc_auc_score(y, LogisticRegression().fit(scaled, y).decision_function(scaled)) > 0.995
 
 
-def test_a_long_tail_that_the_target_follows_is_not_clipped():
+def test_a_long_tail_and_far_cells_that_the_target_follows_are_not_clipped():
     rng = np.random.default_rng(0)
     X = np.c_[rng.lognormal(0, 2, N_ROWS), rng.normal(size=N_ROWS)]
-    X[:60, 1] *= 400
+    X[:60, 1] += 400
     y = X.sum(axis=1) + rng.normal(size=N_ROWS)
     assert_array_equal(fit_scaling(X, np.ones(N_ROWS), y).bound(X), X)
 
