@@ -130,9 +130,8 @@ class Rows:
         held_out = np.isin(codes, first_rows if units is None else units[first_rows])
         if not held_out.any():
             raise ValueError(
-                f"validation_fraction={fraction} holds out none of these {len(leaders)} rows or clusters. "
-                ""
-                "Raise it, or set early_stopping=False."
+                f"validation_fraction={fraction} holds out none of these {len(leaders)} rows "
+                "or clusters. Raise it, or set early_stopping=False."
             )
         return replace(self, index=self.index[~held_out]), replace(self, index=self.index[held_out])
 
