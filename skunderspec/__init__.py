@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     )
     from skunderspec.manifold import ManifoldProjector
     from skunderspec.reweighting import ReweightedClassifier
+    from skunderspec.thresholds import RobustThresholdClassifier
 
 __version__ = "0.3.0.dev0"
 
@@ -32,6 +33,7 @@ __all__ = [
     "ReweightedClassifier",
     "RobustIsotonicCalibrator",
     "RobustLogisticCalibrator",
+    "RobustThresholdClassifier",
 ]
 
 # Everything loads on first use, so that people who only calibrate never wait for torch.
@@ -45,10 +47,12 @@ _ESTIMATOR_HOMES = {
     "ReweightedClassifier": "reweighting",
     "RobustIsotonicCalibrator": "calibration",
     "RobustLogisticCalibrator": "calibration",
+    "RobustThresholdClassifier": "thresholds",
 }
 _SUBPACKAGES = {
     *_ESTIMATOR_HOMES.values(),
-    *("datasets", "exceptions", "losses", "metrics", "model_selection", "plotting"),
+    *("datasets", "exceptions", "inspection", "losses", "metrics", "model_selection"),
+    *("plotting", "shortcuts"),
 }
 
 serve_old_modules()

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.stats import rankdata
 from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
@@ -20,7 +19,6 @@ from skunderspec.exceptions import EnvironmentWarning, MissingGroupsWarning
 MAX_ENVIRONMENTS = 10_000
 # Below this many rows, one label per row may be a toy example instead of a row id.
 _ROW_ID_MIN_ROWS = 20
-_ROWS_TO_RANK, _CLEARLY = 5000, 4  # standard errors
 
 
 class Environments(NamedTuple):
@@ -99,19 +97,6 @@ def encode_labels(y: ArrayLike, classes: np.ndarray, n_samples: int, name: str =
             f"are {quote(classes, 20)}. Map the labels to those, or drop the rows."
         )
     return np.array([position[label] for label in found.tolist()])[codes]
-
-
-def warn_if_reversed(scores: np.ndarray, is_positive: np.ndarray, positive: str) -> None:
-    """Warn if the scores clearly favour the other class, as a risk of "disease" does "healthy"."""
-    spaced = slice(None, None, -(-len(scores) // _ROWS_TO_RANK))
-    ranks, events = rankdata(scores[spaced]), is_positive[spaced].astype(float)
-    ranks, events = ranks - ranks.mean(), events - events.mean()
-    noise = np.linalg.norm(ranks) * np.linalg.norm(events) / np.sqrt(len(ranks))
-    if ranks @ events < -_CLEARLY * noise:
-        warn(
-            f"The scores are read as those of {positive}, but they are clearly higher for the "
-            "other class. If they are that class's scores, pass the labels as y == that_class."
-        )
 
 
 def check_groups(groups: ArrayLike | None, weights: np.ndarray) -> Environments:

@@ -101,7 +101,7 @@ def leave_one_environment_out(
     check_parameter("threshold", threshold, NONE | THRESHOLD)
     metrics = _default_metrics(estimator, threshold) if metrics is None else metrics
     columns = {
-        name: _resolve_column(metric, threshold, pos_label)
+        name: _resolve_column(metric, estimator, threshold, pos_label)
         for name, metric in _name_columns(metrics).items()
     }
     targets = np.asarray(from_tensor(y))
@@ -148,12 +148,16 @@ def _name_columns(metrics: Any) -> Mapping[str, _MetricSpec]:
     return {getattr(metric, "__name__", str(metric)): metric for metric in listed}
 
 
-def _resolve_column(spec: _MetricSpec, threshold: float | None, pos_label: Any) -> _Column:
+def _resolve_column(
+    spec: _MetricSpec, estimator: Any, threshold: float | None, pos_label: Any
+) -> _Column:
     if isinstance(spec, str) and spec not in NAMES and spec in get_scorer_names():
         return get_scorer(spec)
     if callable(spec) and _is_scorer(spec):
         return spec
     metric = resolve_metric(spec)
+    if is_regressor(estimator):
+        metric = metric.for_numbers()
     metric.check_threshold({"threshold": threshold})
     params = {"threshold": threshold} if metric.needs_threshold else {}
     if pos_label is not None and metric.takes("pos_label"):
