@@ -22,6 +22,8 @@ _HEADROOM = 3
 _GAP = 3
 # Leaving far cells in place must raise the column's chi-squared statistic with y by this much.
 _CLEAR_GAIN = 10
+# With fewer far cells than this, one in a rare class could give that by chance.
+_MIN_CELLS_FOR_CLASSES = 20
 _ROWS_TO_SCREEN, _ROWS_TO_EXAMINE = 256, 20_000
 
 
@@ -71,11 +73,10 @@ def fit_bounds(
     (lower, upper), codes, has_changed = _widened(*extremes), [], False
     suspects = _suspects(X, rows, extremes, spreads)
     rows = rows[sample_rows(len(rows), _ROWS_TO_EXAMINE)]
-    targets = _standardised(y[rows])
     for part in chunk_slices(len(suspects), len(rows)):
         block = read_rows(X, np.ix_(rows, suspects[part]))
         for column, values in zip(suspects[part].tolist(), block.T, strict=True):
-            if found := _examine(values, targets, extremes[:, column], spreads[column]):
+            if found := _examine(values, y[rows], extremes[:, column], spreads[column]):
                 lower[column], upper[column] = found.lower, found.upper
                 codes += [(column, *pair) for pair in found.codes.items()]
                 least, most = extremes[:, column]
@@ -91,20 +92,22 @@ class _Clipping(NamedTuple):
 
 
 def _examine(
-    values: np.ndarray, targets: np.ndarray, extremes: np.ndarray, spread: float
+    values: np.ndarray, y: np.ndarray, extremes: np.ndarray, spread: float
 ) -> _Clipping | None:
     """The closest clipping that keeps the column about as telling as any other does."""
     (centre,), (distances,), (is_gap,) = _gaps(np.r_[values, extremes][:, None], np.array([spread]))
     if not is_gap.any():
         return None
     distinct, positions, counts = np.unique(values, return_inverse=True, return_counts=True)
-    totals = sparse.csr_array((np.ones(len(values)), (positions, np.arange(len(values))))) @ targets
+    cells = sparse.csr_array((np.ones(len(values)), (positions, np.arange(len(values)))))
+    totals, margin = cells @ _standardised(y), np.median(distances[np.isfinite(distances)])
     is_rest = (distinct == 0) & (counts > len(values) / 2)  # or sparse columns would fill up
-    margin = np.median(distances[np.isfinite(distances)])
-    options = [
-        _clip(distinct, counts, totals, (np.abs(distinct - centre) <= reach) | is_rest, margin)
-        for reach in (*distances[:-1][is_gap], np.inf)
-    ]
+    options = []
+    for reach in (*distances[:-1][is_gap], np.inf):
+        is_near = (np.abs(distinct - centre) <= reach) | is_rest
+        options.append(_clip(distinct, counts, totals, is_near, margin))
+        if y.dtype.kind != "f" and counts[~is_near].sum() < _MIN_CELLS_FOR_CLASSES:
+            break
     best = max(option.statistic for option in options)
     return next(option for option in options if option.statistic >= best - _CLEAR_GAIN)
 

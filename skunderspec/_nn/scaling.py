@@ -34,12 +34,11 @@ class Scaling:
 
     def apply(self, block: np.ndarray) -> np.ndarray:
         """Scale a float64 block in place."""
-        flat = block.reshape(len(block), -1)
         if self.bounds is not None:
-            self.bounds.apply(flat)
-        flat -= self.mean
-        flat *= self.gain
-        return flat.reshape(block.shape)
+            self.bounds.apply(block)
+        block -= self.mean
+        block *= self.gain
+        return block
 
     def pull_back(self, gradients: np.ndarray) -> np.ndarray:
         """Turn gradients with respect to the scaled inputs into the units of X."""

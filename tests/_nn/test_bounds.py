@@ -40,6 +40,20 @@ def test_a_code_costs_no_more_than_its_cells(code, n_cells):
     assert LogisticRegression().fit(scale(X), y).score(scale(X_new), y_new) > clean - 0.02
 
 
+def test_one_far_cell_in_a_rare_class_is_no_evidence():
+    X, _, rng = table(0)
+    y = (rng.random(N_ROWS) < expit(X[:, 0] - 5.5)).astype(int)
+    X[y.argmax(), 0] = 99999
+    assert fit_scaling(X, np.ones(N_ROWS), y).gain[0] == pytest.approx(1, abs=0.05)
+
+
+def test_far_cells_whose_size_tells_the_class_keep_it():
+    X, _, rng = table(0)
+    X[:900, 0] = rng.uniform(100, 1000, 900)
+    y = (X[:, 0] > 550).astype(int)
+    assert_array_equal(fit_scaling(X, np.ones(N_ROWS), y).bound(X), X)
+
+
 def test_a_code_leaves_a_regression_its_slope():
     X, _, rng = table(0)
     y = 1.5 * X[:, 0] + rng.normal(size=N_ROWS)
