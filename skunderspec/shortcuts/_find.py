@@ -262,7 +262,9 @@ def search_rows(
                 findings = search.retry(findings, trial)
         step("reading the cues in all rows")
         codes = np.where(weights > 0, codes, UNKNOWN)
-        records, values, clarity = record_cues(findings, given, features, X, codes, rows, sites)
+        records, values, clarity = [], np.zeros((len(codes), 0), int), np.zeros((len(codes), 0))
+        if findings:
+            records, values, clarity = record_cues(findings, given, features, X, codes, rows, columns.block, sites)
     return ShortcutReport(
         classes=classes,
         environments=None if sites is None else sites.names,

@@ -1,6 +1,7 @@
 """What a report keeps of each cue, and the cue's value in every row."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,7 @@ def record_cues(
     X: Any,
     y: np.ndarray,
     sampled: np.ndarray,
+    sample: Block,
     sites: Environments | None,
 ) -> tuple[list[CueRecord], np.ndarray, np.ndarray]:
     """The records, then each cue's values and their clarity in all rows.
@@ -60,11 +62,15 @@ def record_cues(
     """
     values = np.zeros((len(y), len(findings)), dtype=np.intp)
     clarity = np.zeros(values.shape, dtype=np.float32)
-    for is_labelled in (True, False) if findings else ():
-        for rows, block in features.blocks(X, np.flatnonzero((y != UNKNOWN) == is_labelled)):
-            for at, finding in enumerate(findings):
-                read = read_cue(finding.cue.reader, block, y[rows] if is_labelled else None)
-                values[rows, at], clarity[rows, at] = read
+    others = np.ones(len(y), dtype=bool)
+    others[sampled] = False
+    parts = [(sampled, sample)], *(
+        features.blocks(X, np.flatnonzero(others & rows)) for rows in (y != UNKNOWN, y == UNKNOWN)
+    )
+    for rows, block in chain(*parts):
+        labels = None if y[rows[0]] == UNKNOWN else y[rows]
+        for at, finding in enumerate(findings):
+            values[rows, at], clarity[rows, at] = read_cue(finding.cue.reader, block, labels)
 
     records, n_hidden = [], 0
     by_cue = {attribute.cue: attribute for attribute in attributes}
@@ -85,7 +91,7 @@ def record_cues(
                 cue.agrees,
                 cue.reader,
                 finding.evidence,
-                np.stack([_by_cell(finding, right) for right in (finding.plain, finding.refit)]),
+                np.stack([_by_cell(finding, each > 0) for each in (finding.plain, finding.refit)]),
                 None if sites is None else _by_site(finding, y, values[:, at], sites),
             )
         )

@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from skunderspec._evidence import paired_gain
 from skunderspec.shortcuts._column_cues import Columns
 from skunderspec.shortcuts._cue import Cue
 from skunderspec.shortcuts._hidden import AdditiveModel, HiddenCue
 from skunderspec.shortcuts._sites import SiteTest, compare_sites
 from skunderspec.shortcuts._target import Target, share_left
 from skunderspec.shortcuts._trials import LinearTrial, ModelTrial, takes_weights
-from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence, weigh
+from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence, compare, weigh
 from skunderspec.shortcuts._weights import subsample
 
 _N_COLUMN_CUES = 16
@@ -27,8 +26,8 @@ class Finding:
     cue: Cue
     evidence: Evidence
     sites: SiteTest | None
-    plain: np.ndarray  # whether the model gets each held-out row right
-    refit: np.ndarray  # and the model without the cue
+    plain: np.ndarray  # the held-out margins of the model
+    refit: np.ndarray  # and of the model without the cue
 
     @property
     def harm(self) -> tuple[bool, float]:
@@ -120,7 +119,7 @@ class Search:
         self.step("fitting the estimator")
         plain, *first = trial(weightings)
         if len(first) == 2:
-            better = paired_gain(1.0 * first[1] - first[0], sample.units, removable[0].removed)
+            better = compare(removable[0], first[1], first[0])
             if better.mean > better.error / 2:
                 self.method, first = "subsample", first[1:]
         rest = [subsampled(c) if self.method == "subsample" else c.removed for c in removable[1:]]

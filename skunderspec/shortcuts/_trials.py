@@ -1,4 +1,7 @@
-"""Which held-out rows a model gets right, when it is trained with given row weights."""
+"""How a model does on held-out rows, when it is trained with given row weights.
+
+A trial gives each row's *margin*: the score of its class less the highest other score.
+"""
 
 import warnings
 from dataclasses import dataclass
@@ -47,12 +50,12 @@ class LinearTrial:
             products.append(weighted.T @ (roots * self.classes[self.y[test]]))
         penalty = np.diag(np.append(np.full(len(scatters[0]) - 1, self.penalty), 1e-6))
         scatter, product = sum(scatters) + penalty, sum(products)
-        right = np.zeros(len(self.y), dtype=bool)
+        scores = np.zeros((len(self.y), len(self.classes)))
         for at, (block, test) in enumerate(zip(self.blocks, self.tests, strict=True)):
             factor = cho_factor(scatter - scatters[at], overwrite_a=True, check_finite=False)
             coef = cho_solve(factor, product - products[at], check_finite=False)
-            right[test] = (block @ coef.astype(block.dtype)).argmax(axis=1) == self.y[test]
-        return right
+            scores[test] = block @ coef.astype(block.dtype)
+        return _margins(scores, self.y)
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class ModelTrial:
     n_jobs: int | None
 
     def __call__(self, weightings: list[np.ndarray]) -> list[np.ndarray]:
-        """For each weighting, whether each row is predicted right."""
+        """For each weighting, the margins."""
         jobs = (delayed(self._fold)(train, test, weightings) for train, test in self.folds)
         scores = np.zeros((len(weightings), len(self.sample.y), len(self.classes)), np.float32)
         for (_, test), found in zip(self.folds, Parallel(self.n_jobs)(jobs), strict=True):
@@ -76,7 +79,7 @@ class ModelTrial:
         # A forest, or a model with class weights of its own, does not follow the classes' weights.
         # Comparing each probability with its mean undoes that.
         return [
-            (score / (weights @ score + 1e-12)).argmax(axis=1) == self.sample.y
+            _margins(score / (weights @ score / weights.sum() + 1e-12), self.sample.y)
             for score, weights in zip(scores, weightings, strict=True)
         ]
 
@@ -123,6 +126,11 @@ class ModelTrial:
             out[:, seen] = model.predict_proba(X_test)
         else:
             out[:, seen] = np.ravel(model.predict(X_test))[:, None] == names[seen]
+
+
+def _margins(scores: np.ndarray, y: np.ndarray) -> np.ndarray:
+    is_own = np.arange(scores.shape[1]) == y[:, None]
+    return scores[is_own] - np.where(is_own, -np.inf, scores).max(axis=1)
 
 
 def last_step(model: Any) -> Any:

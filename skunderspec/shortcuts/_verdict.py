@@ -4,10 +4,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtr
 
 from skunderspec._evidence import Gain, paired_gain
 from skunderspec._saving import stored
-from skunderspec.shortcuts._cue import Cue
+from skunderspec.shortcuts._cue import Cue, Sample
 from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
 from skunderspec.shortcuts._weights import balance_classes
 
@@ -101,13 +102,13 @@ class Evidence:
 
 
 def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None) -> Evidence:
-    """From the rows that the plain model and the one without the cue get right."""
+    """From the held-out margins of the plain model, and of the one without the cue."""
     sample = cue.sample
     holds, fails = (_accuracy(cue, plain, rows) for rows in (cue.holds, cue.fails))
     evidence = Evidence(sample.n_classes, cue.n_failing, holds.mean, fails.mean)
     if not evidence.is_removable:
         return evidence
-    gain = paired_gain(refit.astype(float) - plain, sample.units, cue.removed * cue.is_known)
+    gain = compare(cue, refit, plain)
     evidence = replace(
         evidence,
         lean_error=float(np.hypot(holds.error, fails.error)),
@@ -118,7 +119,7 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
     )
     if test is None:
         return evidence
-    accuracy, error = accuracy_on_excess(cue, test, refit)
+    accuracy, error = accuracy_on_excess(cue, test, _smoothed(refit, sample))
     return replace(
         evidence,
         p_value=test.p_value,
@@ -128,12 +129,27 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
     )
 
 
-def _accuracy(cue: Cue, right: np.ndarray, rows: np.ndarray) -> Gain:
+def compare(cue: Cue, margins: np.ndarray, others: np.ndarray) -> Gain:
+    """How much more accurate one model is than another, where the cue tells nothing."""
+    differences = _smoothed(margins, cue.sample) - _smoothed(others, cue.sample)
+    return paired_gain(differences, cue.sample.units, cue.removed * cue.is_known)
+
+
+def _smoothed(margins: np.ndarray, sample: Sample) -> np.ndarray:
+    """Right or wrong, with part credit near the boundary.
+
+    A cue may fail in only a few dozen rows, and counting hits alone would double the noise.
+    """
+    spread = np.sqrt(np.cov(margins, aweights=sample.balanced, ddof=0))
+    return ndtr(margins / (spread / 2 + 1e-12))
+
+
+def _accuracy(cue: Cue, margins: np.ndarray, rows: np.ndarray) -> Gain:
     if not rows.any():
         return Gain(np.nan, np.nan, 0)
     sample = cue.sample
     weights = balance_classes(sample.y[rows], sample.weights[rows])
-    return paired_gain(right[rows].astype(float), sample.units[rows], weights)
+    return paired_gain(1.0 * (margins[rows] > 0), sample.units[rows], weights)
 
 
 def _all_pass(limits: dict[str, Limit]) -> bool:
