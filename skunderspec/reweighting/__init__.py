@@ -1,4 +1,4 @@
-"""Any classifier, refitted so that it does not lean on a shortcut that environments expose."""
+"""Any classifier, refitted so that it does not lean on shortcuts."""
 
 from skunderspec.reweighting._classifier import ReweightedClassifier
 

@@ -1,6 +1,6 @@
-"""The estimator: it checks its input, runs the search for a shortcut, and fits the final model."""
+"""The estimator: it runs the search for shortcuts, and fits the final model without them."""
 
-from inspect import Parameter, signature
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -8,49 +8,36 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
-from sklearn.frozen import FrozenEstimator
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Tags, check_random_state, get_tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from skunderspec._columns import check_number_columns, naming_text_columns
-from skunderspec._nn.wild_cells import without_wild_rows
-from skunderspec._parameters import N_JOBS, NONE, RANDOM_STATE, Rule, fit_method
-from skunderspec._rows import count_rows, take_rows
+from skunderspec._parameters import AUTO, N_JOBS, NONE, RANDOM_STATE, Rule, fit_method, integer
+from skunderspec._rows import count_rows
 from skunderspec._saving import Saved
+from skunderspec._searches import UsesGroups, refuse_lost_groups
 from skunderspec._validation import (
+    Environments,
     check_groups,
     check_labels,
     check_sample_weight,
     find_classes,
-    quote,
+    warn_of_weak_environments,
 )
-from skunderspec._warn import warn
-from skunderspec.exceptions import EnvironmentWarning
-from skunderspec.reweighting._refitter import Refitter, fit_first_steps, last_step
-from skunderspec.reweighting._search import Check, find_shortcut
-
-# The prior variance of the default model's log odds, which all features share.
-_PRIOR_VARIANCE = 5
-
-
-def _can_be_reweighted(model: Any) -> bool:
-    last = last_step(model)
-    if isinstance(last, type | FrozenEstimator) or not hasattr(last, "fit"):
-        return False
-    if any(hasattr(step, "fit_resample") for _, step in getattr(model, "steps", [])):
-        return False
-    if isinstance(last, BaseEstimator):
-        tags = get_tags(last)
-        if tags.estimator_type == "regressor" or tags.input_tags.pairwise:
-            return False
-    return hasattr(last, "predict") and any(
-        name == "sample_weight" or parameter.kind is Parameter.VAR_KEYWORD
-        for name, parameter in signature(last.fit).parameters.items()
-    )
+from skunderspec.reweighting._default import Inputs, as_counts, is_raw_table, prepare_default
+from skunderspec.reweighting._migrations import migrate
+from skunderspec.shortcuts._features import as_rows, select_rows
+from skunderspec.shortcuts._find import MAX_CUES, MOST_CUES, VERBOSE, search_rows
+from skunderspec.shortcuts._removal import Remove, plan_removal
+from skunderspec.shortcuts._report import CLASS_WEIGHT
+from skunderspec.shortcuts._trials import (
+    fit_first_steps,
+    is_trainable_classifier,
+    last_step,
+    seeded_clone,
+    takes_weights,
+)
 
 
 def _estimator_has(method: str) -> Any:
@@ -61,53 +48,69 @@ def _estimator_has(method: str) -> Any:
     return available_if(check)
 
 
-class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
-    """Refit any classifier so that it does not lean on a shortcut that environments expose.
+class ReweightedClassifier(UsesGroups, Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
+    r"""Refit any classifier so that it does not lean on shortcuts.
 
-    A *shortcut* is a feature that predicts the label very well in some environments and less well
-    in others. A model of the environments where it works best gets the rows wrong on which it
-    fails. Those rows are *marked*, and the final fit gives them half of each class's weight.
+    .. math:: w_i \propto \frac{P(c_i)}{P(c_i \mid y_i)}
 
-    That happens only if cross-validation shows that the environments differ and that the refit
-    helps. Otherwise the result is the plain ``estimator``. The idea is from Bao, Chang and
-    Barzilay, "Predict then Interpolate". See :doc:`/reweighting`.
+    With these row weights a cue :math:`c` tells nothing about the label :math:`y`, and each class
+    keeps its share. :func:`~skunderspec.shortcuts.find_shortcuts` finds the cues. By default only
+    those are removed that ``groups`` or ``X_unlabeled`` show to be unstable, and with none the
+    result is the plain ``estimator``. See :doc:`/reweighting`.
 
     Parameters
     ----------
     estimator : classifier or None, default=None
-        Any classifier whose ``fit`` takes ``sample_weight``, or a Pipeline that ends in one. The
-        earlier steps of a Pipeline are fitted once, on all rows, and only the last is reweighted.
-        None is a logistic regression on standardised features, with ``C = 5 / n_features``. It
-        leaves out a row with a wild value, such as 99999, with a ``DataScaleWarning``.
+        Any classifier whose ``fit`` takes ``sample_weight``, or a Pipeline that ends in one, of
+        which only the last step is reweighted. None is a logistic regression on standardised
+        features, with ``C = 5 / n_features``. It bounds wild values, and also takes texts and
+        frames with strings or gaps.
+    remove : "auto", int or list of str, default="auto"
+        "auto" removes the cues that are judged to be shortcuts, and any ``attributes``. An integer
+        removes that many of the most harmful cues, whatever their verdict, so 0 gives the plain
+        model. A list names columns, attributes, or other cues of ``shortcuts_.table``.
+    class_weight : "balanced", dict or None, default=None
+        As in scikit-learn. None keeps the prevalence, and "balanced" suits the worst group.
     n_jobs : int or None, default=None
         How many of the 4 folds are fitted at once. None is 1, and -1 uses every core.
     random_state : int, RandomState or None, default=None
-        Seed of the folds and draws, and of an ``estimator`` that has no seed of its own.
+        Seed of the search, and of an ``estimator`` that has no seed of its own.
+    verbose : bool, default=False
+        Whether to show the search's progress.
 
     Attributes
     ----------
     estimator_ : classifier
         The final model.
+    shortcuts_ : :class:`~skunderspec.shortcuts.ShortcutReport`
+        What the search found. Print it. None in a file that 0.2.0 saved.
+    removed_ : list of str
+        The names of the cues that were removed. None in a file that 0.2.0 saved.
     shortcut_found_ : bool
-        Whether every check of ``evidence_`` passed. If not, ``estimator_`` is the plain model.
+        Whether any cue was judged to be a shortcut.
     evidence_ : DataFrame
-        The ``value`` of each check, its ``limit``, and whether it ``passed``. Checks that were not
-        reached are NaN.
+        For the first cue of ``shortcuts_``, the ``value`` of each check, its ``limit``, and
+        whether it ``passed``. Checks that were not reached are NaN.
 
-        - ``p_value``: of the hypothesis that all environments are equally hard, class by class.
-        - ``n_marked``: the number of marked rows. As many must be left unmarked.
-        - ``plain_accuracy``: the plain model's held-out accuracy on the marked rows.
-        - ``gain``: how much the refit raises it.
-        - ``loss``: how much it lowers the accuracy on the other rows of the same environments.
+        - ``p_value``, ``spread``: whether its odds ratio with the label differs between
+          environments, and by how much, on the log scale.
+        - ``n_marked``: the number of rows, or clusters, in which it fails.
+        - ``plain_accuracy``: the plain model's held-out accuracy in those rows.
+        - ``gain``: how much the refit raises the accuracy where the cue tells nothing.
+        - ``loss``: how much it lowers the accuracy where the cue holds.
+        - ``left``: the share of its tie to the label that is left in ``X_unlabeled``. If that is
+          the evidence, it stands in place of ``p_value``, ``spread`` and ``loss``.
     row_weights_ : ndarray of shape (n_samples,)
-        The weights of the final fit. With no shortcut they are ``sample_weight``, or all 1.
+        The weights of the final fit. If nothing was removed, they are ``sample_weight`` or all 1,
+        times ``class_weight``.
     marked_rows_ : ndarray of shape (n_samples,)
-        True for the marked rows. Look at some of them to learn what the shortcut is.
+        True for the rows in which a removed cue fails.
     source_environments_ : ndarray
-        The environments whose model marked the rows. Empty if the environments do not differ.
+        The environments in which the first removed cue is stronger than in all together. Empty if
+        they do not differ.
     method_ : {"upweight", "subsample"} or None
-        Whether the unmarked rows got a lower weight, or most of them got weight 0. The second
-        suits a model that fits every training row whatever its weight, such as a forest.
+        Whether the rows in which the cues hold got a lower weight, or most of them got weight 0.
+        The second suits a model that fits every training row whatever its weight, such as a forest.
     classes_, environments_ : ndarray
         The sorted labels and environments.
     n_features_in_ : int
@@ -117,14 +120,20 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
 
     See Also
     --------
+    skunderspec.shortcuts.find_shortcuts : The search alone, and its limits.
     CLOvEClassifier : Trains a network to be calibrated in every environment.
 
     Notes
     -----
-    The search fits ``estimator`` 4 times if the environments do not differ, and otherwise up to 21
-    times. At most 10,000 environments are accepted. Rows are split at random, so rows that belong
-    together, such as those of one patient, make the evidence look stronger than it is, and a
-    weight of 2 is the same as a repeated row only in the final fit.
+    The search fits ``estimator`` up to 28 times, on at most 7,500 rows, and 4 more times for each
+    attribute. Each fold refits the whole Pipeline.
+
+    References
+    ----------
+    Kamiran and Calders, "Data Preprocessing Techniques for Classification without Discrimination".
+
+    Idrissi, Arjovsky, Pezeshki and Lopez-Paz, "Simple Data Balancing Achieves Competitive
+    Worst-Group-Accuracy".
 
     Examples
     --------
@@ -137,36 +146,55 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
     >>> data = make_two_bit(2000, random_state=0)
     >>> plain = LogisticRegression().fit(data.X, data.y)
     >>> model = ReweightedClassifier(random_state=0).fit(data.X, data.y, groups=data.groups)
-    >>> model.shortcut_found_
-    True
+    >>> model.removed_
+    ['x1']
     >>> for fitted in plain, model:
     ...     print(f"{fitted.score(data.X_test, data.y_test):.2f}")
     0.09
     0.74
     """
 
-    __metadata_request__fit: ClassVar = {"groups": True}
+    __metadata_request__fit: ClassVar = dict.fromkeys(
+        ["groups", "X_unlabeled", "attributes", "clusters"], True
+    )
     _rules: ClassVar[dict[str, Rule]] = {
         "estimator": NONE
         | Rule(
             "a classifier whose fit takes sample_weight, or a Pipeline that ends in one (not "
             "frozen, and with no resampling step or precomputed kernel)",
-            _can_be_reweighted,
+            lambda model: is_trainable_classifier(model) and takes_weights(model),
         ),
+        "remove": AUTO
+        | integer(0, MOST_CUES)
+        | Rule(
+            "a list of names",
+            lambda names: (
+                isinstance(names, list | tuple) and all(isinstance(n, str) for n in names)
+            ),
+        ),
+        "class_weight": CLASS_WEIGHT,
         "n_jobs": N_JOBS,
         "random_state": RANDOM_STATE,
+        "verbose": VERBOSE,
     }
+    _migrate = staticmethod(migrate)
 
     def __init__(
         self,
         estimator: Any = None,
         *,
+        remove: Remove = "auto",
+        class_weight: str | Mapping | None = None,
         n_jobs: int | None = None,
         random_state: int | np.random.RandomState | None = None,
+        verbose: bool = False,
     ) -> None:
         self.estimator = estimator
+        self.remove = remove
+        self.class_weight = class_weight
         self.n_jobs = n_jobs
         self.random_state = random_state
+        self.verbose = verbose
 
     @fit_method
     def fit(
@@ -176,8 +204,11 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         sample_weight: ArrayLike | None = None,
         *,
         groups: ArrayLike | None = None,
+        X_unlabeled: Any = None,
+        attributes: Any = None,
+        clusters: ArrayLike | None = None,
     ) -> Self:
-        """Look for a shortcut, and fit the final model.
+        """Look for shortcuts, and fit the final model without them.
 
         Parameters
         ----------
@@ -186,50 +217,72 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         y : array-like of shape (n_samples,)
             The class labels.
         sample_weight : array-like of shape (n_samples,), default=None
-            How much each row counts. Rows of weight 0 are left out. For the default model,
-            weights that average less than 1 are scaled up to 1.
+            How much each row counts. Rows of weight 0 are left out. The scale changes neither the
+            search nor the default model.
         groups : array-like of shape (n_samples,) or (n_samples, n_columns), default=None
-            The environment of each row. Without it the result is the plain model, with a
+            The environment of each row. With ``remove="auto"`` and none of ``groups``,
+            ``X_unlabeled`` and ``attributes``, the result is the plain model, with a
             ``MissingGroupsWarning``.
+        X_unlabeled : like X, or a tuple of one such, default=None
+            Rows from where the model will be used.
+        attributes : array-like, data frame or dict of columns, default=None
+            What the model should not lean on, such as sex, with None or NaN where it is unknown.
+        clusters : array-like of shape (n_samples,), default=None
+            Labels of rows that belong together, such as a patient's.
 
         Returns
         -------
         self : object
             The fitted classifier.
         """
-        X = self._check_rows(X, reset=True)
-        labels = check_labels(y, count_rows(X))
-        all_weights = check_sample_weight(sample_weight, len(labels))
-        if self.estimator is None:
-            names = getattr(self, "feature_names_in_", None)
-            all_weights = without_wild_rows(X, all_weights, names)
-            # The prior is meant for rows that count about 1, and would swamp weights that sum to 1.
-            all_weights = all_weights / min(all_weights[all_weights > 0].mean(), 1)
-        self.classes_, codes = find_classes(labels, all_weights)
-        self.environments_, environments = check_groups(groups, all_weights)
+        is_raw = self.estimator is None and is_raw_table(X)
+        rows = self._check_rows(X, reset=True, is_raw=is_raw)
+        labels = check_labels(y, count_rows(rows))
+        weights = check_sample_weight(sample_weight, len(labels))
+        weights = as_counts(weights) if self.estimator is None else weights
+        self.classes_, codes = find_classes(labels, weights)
+        needs_groups = self.remove == "auto" and X_unlabeled is None and attributes is None
+        sites = _check_sites(groups, codes, weights, needs_groups)
+        self.environments_, rng = sites.names, check_random_state(self.random_state)
 
-        kept = np.flatnonzero(all_weights)
-        X, labels, codes = _only(X, kept), labels[kept], codes[kept]
-        environments, weights = environments[kept], all_weights[kept]
-        if groups is not None:
-            _warn_of_one_sided(codes, environments, self.environments_)
-        given = None if sample_weight is None else weights
-        rng = check_random_state(self.random_state)
+        self.shortcuts_ = search_rows(
+            X if hasattr(X, "columns") else rows,
+            labels,
+            weights,
+            sites,
+            rng=rng,
+            estimator=self.estimator,
+            X_unlabeled=X_unlabeled,
+            attributes=attributes,
+            clusters=clusters,
+            required=self.remove if isinstance(self.remove, list | tuple) else (),
+            max_cues=max(MAX_CUES, self.remove if integer(0).accepts(self.remove) else 0),  # type: ignore
+            n_jobs=self.n_jobs,
+            verbose=self.verbose,
+        )
+        removal = plan_removal(self.shortcuts_, self.remove, self.class_weight, rng)
+        self.removed_, self.method_ = removal.names, removal.method
+        self.row_weights_, self.marked_rows_ = removal.weights, removal.failing
+        self.shortcut_found_, self._evidence = removal.has_shortcut, removal.checks
+        self.source_environments_ = sites.names[removal.strong_sites]
 
-        with naming_text_columns(X):
-            self.estimator_, features = self._prepare(X, labels, given, rng)
-            final = last_step(self.estimator_)
-            refitter = Refitter(final, features, codes, self.classes_, self.n_jobs)
-            finding = find_shortcut(refitter, environments, weights, rng)
-            _fit_weighted(final, features, labels, finding.weights if finding.method else given)
-
-        self.method_, self.shortcut_found_ = finding.method, finding.method is not None
-        self.source_environments_ = self.environments_[finding.source]
-        self.row_weights_ = np.zeros(len(all_weights))
-        self.marked_rows_ = np.zeros(len(all_weights), dtype=bool)
-        self.row_weights_[kept], self.marked_rows_[kept] = finding.weights, finding.marked
-        self._evidence = {name: list(map(float, check)) for name, check in finding.checks.items()}
-        for name in ("n_features_in_", "feature_names_in_"):
+        kept = np.flatnonzero(weights)
+        given = None if sample_weight is None else weights[kept]
+        rows, labels = select_rows(rows, kept), labels[kept]
+        with naming_text_columns(rows):
+            if self.estimator is None:
+                self._inputs: Inputs | None = Inputs(rows, codes[kept], is_raw=is_raw)
+                self.estimator_, features = prepare_default(self._inputs.transform(rows), given)
+            else:
+                is_seeded = self.random_state is not None
+                model = seeded_clone(self.estimator, rng) if is_seeded else clone(self.estimator)
+                self.estimator_, self._inputs = model, None
+                features = fit_first_steps(model, rows, labels, given)
+            # Some forests draw other rows for weights of 1 than for none.
+            is_plain = given is None and not self.removed_ and self.class_weight is None
+            final = None if is_plain else self.row_weights_[kept]
+            _fit_weighted(last_step(self.estimator_), features, labels, final)
+        for name in ("n_features_in_", "feature_names_in_") if self.estimator is not None else ():
             if hasattr(self.estimator_, name):
                 setattr(self, name, getattr(self.estimator_, name))
         return self
@@ -238,7 +291,8 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
     def evidence_(self) -> pd.DataFrame:
         """The checks that decided ``shortcut_found_``."""
         check_is_fitted(self)
-        table = pd.DataFrame.from_dict(self._evidence, orient="index", columns=Check._fields)
+        columns = ["value", "limit", "passed"]
+        table = pd.DataFrame.from_dict(self._evidence, orient="index", columns=columns)
         return table.astype({"passed": bool})
 
     def predict(self, X: Any) -> np.ndarray:
@@ -249,7 +303,7 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
     def predict_proba(self, X: Any) -> np.ndarray:
         """The final model's probabilities, of shape (n_samples, n_classes).
 
-        If a shortcut was found, they are meant for rows among which it fails half of the time.
+        If cues were removed, they are meant for rows in which those tell nothing about the label.
         """
         return self._ask("predict_proba", X)
 
@@ -260,33 +314,23 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
 
     def _ask(self, method: str, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = self._check_rows(X, reset=False)
+        is_raw = self._inputs is not None and self._inputs.vectorizer is not None
+        X = self._check_rows(X, reset=False, is_raw=is_raw)
+        if self.estimator is None:
+            X = X if self._inputs is None else self._inputs.transform(X)
+            X = X.toarray() if self.estimator_[0].with_mean and sparse.issparse(X) else X
         with naming_text_columns(X):
             return getattr(self.estimator_, method)(X)
 
-    def _check_rows(self, X: Any, *, reset: bool) -> Any:
+    def _check_rows(self, X: Any, *, reset: bool, is_raw: bool) -> Any:
         """A user's model checks its own input."""
         if self.estimator is not None:
             return X if hasattr(X, "__len__") else np.asarray(X)
-        X = check_number_columns(X)
-        X = validate_data(self, X, reset=reset, accept_sparse="csr", dtype=np.float64)
-        is_centred = not reset and self.estimator_[0].with_mean
-        return X.toarray() if is_centred and sparse.issparse(X) else X
-
-    def _prepare(
-        self, X: Any, labels: np.ndarray, weights: np.ndarray | None, rng: np.random.RandomState
-    ) -> tuple[Any, Any]:
-        """The final model, fitted but for its last step, and the features that this step gets."""
-        if self.estimator is None:
-            scaler = StandardScaler(with_mean=not sparse.issparse(X)).fit(X, sample_weight=weights)
-            linear = LogisticRegression(C=_PRIOR_VARIANCE / X.shape[1], max_iter=1000)
-            return make_pipeline(scaler, linear), scaler.transform(X)
-        model = clone(self.estimator)
-        if self.random_state is not None:
-            for name, value in model.get_params().items():
-                if name.split("__")[-1] == "random_state" and value is None:
-                    model.set_params(**{name: rng.randint(2**31 - 1)})
-        return model, fit_first_steps(model, X, labels, weights)
+        if is_raw:
+            return validate_data(self, X, reset=reset, skip_check_array=True)
+        X = check_number_columns(as_rows(X))
+        dtypes = [np.float64, np.float32]
+        return validate_data(self, X, reset=reset, accept_sparse="csr", dtype=dtypes)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -296,29 +340,22 @@ class ReweightedClassifier(Saved, ClassifierMixin, MetaEstimatorMixin, BaseEstim
         return tags
 
 
-def _only(X: Any, rows: np.ndarray) -> Any:
-    return X if len(rows) == count_rows(X) else take_rows(X, rows)
+def _check_sites(
+    groups: ArrayLike | None, y: np.ndarray, weights: np.ndarray, are_needed: bool
+) -> Environments:
+    if groups is None and not are_needed:
+        refuse_lost_groups()
+        return Environments(np.array([0]), np.zeros(len(y), dtype=np.intp))
+    sites = check_groups(groups, weights)
+    if groups is not None:
+        used = weights > 0
+        warn_of_weak_environments(sites.names, sites.codes[used], y[used], min_rows=0)
+    return sites
 
 
 def _fit_weighted(model: Any, X: Any, labels: np.ndarray, weights: np.ndarray | None) -> None:
-    if weights is None:  # some forests draw other rows for weights of 1 than for none
+    if weights is None:
         model.fit(X, labels)
     else:
         rows = np.flatnonzero(weights)
-        model.fit(_only(X, rows), labels[rows], sample_weight=weights[rows])
-
-
-def _warn_of_one_sided(y: np.ndarray, environments: np.ndarray, names: np.ndarray) -> None:
-    one_sided = pd.Series(y).groupby(environments).nunique().to_numpy() < 2
-    if len(names) == 1:
-        warn(
-            f"groups holds only one environment, {quote(names)}, so no shortcut can be found and "
-            "the result is the plain model. Pass rows from at least two environments.",
-            EnvironmentWarning,
-        )
-    elif one_sided.any():
-        warn(
-            f"Environment {quote(names[one_sided])} has only one class, so it cannot show by "
-            "itself which features predict the label there. Merge it with another.",
-            EnvironmentWarning,
-        )
+        model.fit(select_rows(X, rows), labels[rows], sample_weight=weights[rows])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -49,19 +50,25 @@ class Columns:
     phrases: list[str]  # each feature in words
     sample: Sample
 
-    def candidates(self, required: list[str]) -> Iterator[Cue]:
-        """The cues of the features whose means differ most between the classes."""
-        y, kinds = self.sample.y, self.vectorizer.kinds
-        classes = np.eye(self.sample.n_classes, dtype=np.float32)[y] / np.bincount(y)
+    @cached_property
+    def telling(self) -> np.ndarray:
+        """The features that may be cues, in order of how much their class means differ."""
+        y, is_number = self.sample.y, self.vectorizer.kinds == "number"
+        classes = np.eye(self.sample.n_classes)[y] / np.bincount(y)
         differences = (self.block.scaled.T @ classes.astype(np.float32)).std(axis=1)
-        order, is_number = np.argsort(-differences, kind="stable"), kinds == "number"
-        if is_number.sum() > _WIDEST_TABLE and not self.vectorizer.is_sparse:
-            # Every dimension of an embedding follows the label a little, and means nothing alone.
-            usual = differences[order][is_number[order]][_N_SCREENED]
-            order = order[(differences[order] > 2 * usual) | ~is_number[order]]
-        named = [at for at in range(len(kinds)) if required and self._name(at) in required]
+        order = np.argsort(-differences, kind="stable")
+        if is_number.sum() <= _WIDEST_TABLE or self.vectorizer.is_sparse:
+            return order
+        # Every dimension of an embedding follows the label a little, and means nothing alone.
+        usual = differences[order][is_number[order]][_N_SCREENED // 4]
+        return order[(differences[order] > 1.5 * usual) | ~is_number[order]]
+
+    def candidates(self, required: list[str]) -> Iterator[Cue]:
+        """The cues of the most telling features, and of those with the ``required`` names."""
+        features = range(len(self.phrases)) if required else ()
+        named = [feature for feature in features if self._name(feature) in required]
         done: set[int] = set()
-        for feature in dict.fromkeys([*order[:_N_SCREENED], *named]):
+        for feature in dict.fromkeys([*self.telling[:_N_SCREENED], *named]):
             if feature not in done and (cue := self.cue(feature)):
                 done.update(cue.reader.features)
                 yield cue

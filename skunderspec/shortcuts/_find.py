@@ -13,7 +13,7 @@ from sklearn.utils import check_random_state
 from tqdm.auto import tqdm
 
 from skunderspec._columns import naming_text_columns
-from skunderspec._evidence import find_units, sample_rows, split_folds
+from skunderspec._evidence import find_units, sample_rows
 from skunderspec._parameters import (
     BOOLEAN,
     N_JOBS,
@@ -46,15 +46,14 @@ from skunderspec.shortcuts._target import Target
 from skunderspec.shortcuts._trials import (
     PRIOR_VARIANCE,
     LinearTrial,
-    ModelTrial,
     is_trainable_classifier,
     seeded_clone,
 )
 from skunderspec.shortcuts._weights import UNKNOWN
 
 MAX_CLASSES, MAX_DENSE_CELLS = 200, 300_000_000
-MAX_CUES, MAX_SAMPLES = 5, 10_000
-_N_FOLDS, _MIN_UNITS = 4, 20
+MAX_CUES, MAX_SAMPLES, MOST_CUES = 5, 10_000, 50
+_MIN_UNITS = 20
 
 VERBOSE = BOOLEAN | integer(0)
 _RULES = {
@@ -64,7 +63,7 @@ _RULES = {
         "precomputed kernel)",
         is_trainable_classifier,
     ),
-    "max_cues": integer(1, 50),
+    "max_cues": integer(1, MOST_CUES),
     "max_samples": integer(100),
     "n_jobs": N_JOBS,
     "random_state": RANDOM_STATE,
@@ -236,7 +235,6 @@ def search_rows(
             columns = Columns(features.vectorizer, features.fit_read(X_sample, y), phrases, sample)
             model = AdditiveModel(Ridge(columns.block.scaled, seed), y, len(classes))
             # Too few rows show no cue, and the user's own are then removed untested.
-            folds = split_folds(units, _N_FOLDS, strata=y, random_state=seed)
             can_search = len(np.unique(units)) >= _MIN_UNITS
             hidden = list(_announced(model.search(seed), step)) if can_search else []
             given = [attribute_cue(*item, rows, sample, model, hidden) for item in known.items()]
@@ -244,27 +242,26 @@ def search_rows(
             cues += column_cues(columns, list(required)) if can_search or required else []
             search = Search(
                 model,
-                LinearTrial(model.ridge.centred, sample, folds),
+                LinearTrial(model.ridge.centred, sample, seed),
                 None if target is None else _read_target(target, features, max_samples, seed),
                 step,
             )
             findings = search.screen(cues, max_cues, list(required))
-            lots = np.random.default_rng(seed).permutation(len(y))
             if estimator is not None:
-                trial = ModelTrial(estimator, X_sample, sample, classes, folds, lots, n_jobs)
                 with naming_text_columns(X_sample):
-                    findings = search.retry(findings, trial)
+                    findings = search.retry(findings, estimator, X_sample, classes, n_jobs)
                 method = search.method
             elif model.ridge.is_reduced:
                 scaled = columns.block.scaled
                 linear = LogisticRegression(C=PRIOR_VARIANCE / features.scaling.total_variance)
-                trial = ModelTrial(linear, scaled, sample, classes, folds, lots, n_jobs)
-                findings = search.retry(findings, trial)
+                findings = search.retry(findings, linear, scaled, classes, n_jobs)
         step("reading the cues in all rows")
         codes = np.where(weights > 0, codes, UNKNOWN)
         records, values, clarity = [], np.zeros((len(codes), 0), int), np.zeros((len(codes), 0))
         if findings:
-            records, values, clarity = record_cues(findings, given, features, X, codes, rows, columns.block, sites)
+            records, values, clarity = record_cues(
+                findings, given, features, X, codes, rows, columns.block, sites
+            )
     return ShortcutReport(
         classes=classes,
         environments=None if sites is None else sites.names,
@@ -273,6 +270,7 @@ def search_rows(
         _features=features if records else None,
         _y=codes,
         _weights=weights.copy(),
+        _sites=None if sites is None else sites.codes,
         _clarity=clarity,
         _method=method,
         _has_target=target is not None,

@@ -20,9 +20,10 @@ from sklearn.utils.extmath import randomized_svd
 from skunderspec._nn.inputs import CHUNK_CELLS, Matrix
 from skunderspec._saving import stored
 from skunderspec.shortcuts._ridge import Ridge
-from skunderspec.shortcuts._weights import UNKNOWN
+from skunderspec.shortcuts._weights import UNKNOWN, balance_classes, removal_weights
 
-_N_ROUNDS, _SETTLED = 30, 5e-4
+_N_ROUNDS, _N_EARLY_ROUNDS, _SETTLED = 30, 3, 5e-4
+_CLEAR = 0.95
 
 
 @stored("hidden cue reader")
@@ -99,12 +100,32 @@ class AdditiveModel:
     def search(self, seed: int) -> Iterator[HiddenCue]:
         """A cue for each start. Several starts may lead to the same one."""
         X, equal = self.ridge.centred, np.ones(len(self.y))
-        yield self.fit(self._nearest_mean(X, equal))
+        yield (first := self.fit(self._nearest_mean(X, equal)))
+        # A cut of a smooth predictor also settles, as a blurred cue with an inflated gain.
+        needed = min(self._clarity(first), _CLEAR)
+        yield from (cue for cue in self._others(first, seed) if self._clarity(cue) >= needed)
+
+    def _others(self, first: HiddenCue, seed: int) -> Iterator[HiddenCue]:
+        X, equal = self.ridge.centred, np.ones(len(self.y))
+        # What a lightly regularised model predicts. Where it seldom fails, the cue may go on to
+        # take in a neighbouring cluster, so it is then offered as it was early on too.
         predictions = np.column_stack([-self.label_scores.sum(axis=1), self.label_scores])
-        yield self.fit(self._closest_class(predictions))
+        early = self.fit(self._closest_class(predictions), _N_EARLY_ROUNDS)
+        yield (late := self._climb(softmax(early.logits, axis=1), None, _N_ROUNDS))
+        if np.sum(late.values != self.y) > 2 * np.sum(early.values != self.y):
+            yield early
+        # What a model would lean on next.
+        yield self.fit(self._nearest_mean(X, removal_weights(self.y, [first.values], equal)))
         within = X - self._class_means(X, equal)[self.y]
         for axis in randomized_svd(within, 2, n_oversamples=4, n_iter=2, random_state=seed)[2]:
             yield self.fit((X @ axis > 0).astype(np.intp))
+
+    def _clarity(self, cue: HiddenCue) -> float:
+        """How sure the model is of a row's value, with the rare cells counting as much as any."""
+        weights = removal_weights(
+            self.y, [cue.values], balance_classes(self.y, np.ones(len(self.y)))
+        )
+        return float(np.average(softmax(cue.logits, axis=1).max(axis=1), weights=weights))
 
     def fit(self, start: np.ndarray, n_rounds: int = _N_ROUNDS) -> HiddenCue:
         """Expectation-maximisation from a guess of each row's value."""

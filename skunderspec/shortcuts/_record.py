@@ -64,8 +64,12 @@ def record_cues(
     clarity = np.zeros(values.shape, dtype=np.float32)
     others = np.ones(len(y), dtype=bool)
     others[sampled] = False
-    parts = [(sampled, sample)], *(
-        features.blocks(X, np.flatnonzero(others & rows)) for rows in (y != UNKNOWN, y == UNKNOWN)
+    parts = (
+        [(sampled, sample)],
+        *(
+            features.blocks(X, np.flatnonzero(others & rows))
+            for rows in (y != UNKNOWN, y == UNKNOWN)
+        ),
     )
     for rows, block in chain(*parts):
         labels = None if y[rows[0]] == UNKNOWN else y[rows]

@@ -22,6 +22,7 @@ from skunderspec.shortcuts._weights import (
     count_cells,
     removal_weights,
     shrink,
+    within_sites,
 )
 from skunderspec.shortcuts._words import CHECK_NAMES, explain
 
@@ -63,6 +64,7 @@ class ShortcutReport(Saved):
     _features: Features | None
     _y: np.ndarray  # UNKNOWN in rows of weight 0
     _weights: np.ndarray
+    _sites: np.ndarray | None
     _clarity: np.ndarray
     _method: str  # how the estimator is best reweighted
     _has_target: bool
@@ -161,7 +163,7 @@ class ShortcutReport(Saved):
             make = Check.at_most if limit.is_upper else Check.at_least
             checks.append(
                 Check.not_reached(CHECK_NAMES[key], record.name)
-                if np.isnan(limit.value)
+                if np.isnan(limit.value + limit.limit)
                 else make(CHECK_NAMES[key], limit.value, limit.limit, record.name)
             )
         return checks_table(checks)
@@ -238,7 +240,11 @@ class ShortcutReport(Saved):
         weights = self._weigh_classes(y, original, class_weight)
         if positions:
             values = [self.values[used, at] for at in positions]
-            weights = shrink(removal_weights(y, values, weights), original)
+            start = np.ones(len(y))
+            for at, column in zip(positions, values, strict=True):
+                if self._sites is not None and self._cues[at].evidence.differs_by_site:
+                    start *= within_sites(y, column, self._sites[used], original)
+            weights = shrink(removal_weights(y, values, weights, start), original)
         result = np.zeros(len(used))
         result[used] = weights
         return result

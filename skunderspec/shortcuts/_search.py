@@ -11,7 +11,7 @@ from skunderspec.shortcuts._cue import Cue
 from skunderspec.shortcuts._hidden import AdditiveModel, HiddenCue
 from skunderspec.shortcuts._sites import SiteTest, compare_sites
 from skunderspec.shortcuts._target import Target, share_left
-from skunderspec.shortcuts._trials import LinearTrial, ModelTrial, takes_weights
+from skunderspec.shortcuts._trials import LinearTrial, ModelTrial, make_folds, takes_weights
 from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence, compare, weigh
 from skunderspec.shortcuts._weights import subsample
 
@@ -62,7 +62,7 @@ def _follows_label(cue: Cue) -> bool:
 def _name_after_column(cue: Cue, columns: Columns) -> Cue | None:
     """None if it is just a category, a gap or a word, which is a candidate of its own."""
     closest = columns.closest(cue, 5)
-    twin = columns.cue(closest[0])
+    twin = columns.cue(closest[0]) if closest[0] in columns.telling else None
     if twin is not None and cue.overlap(twin) >= _FOLLOWS:
         if not twin.is_cut and twin.n_failing >= cue.n_failing / 2 and cue.overlap(twin) >= _SAME:
             return twin
@@ -89,26 +89,33 @@ class Search:
         plain, findings = self.linear(cues[0].sample.balanced), []
         for cue in cues:
             self.step("screening cues")
-            refit = self.linear(cue.removed) if cue.n_failing >= MIN_FAILING else plain
+            refit = self.linear(cue.removed, cue) if cue.n_failing >= MIN_FAILING else plain
             sites = None if cue.sample.sites is None else compare_sites(cue)
             evidence = weigh(cue, plain, refit, sites)
             if self.target is not None and evidence.is_removable:
                 left, error = share_left(cue, self.model, self.target)
                 evidence = replace(evidence, left=left, left_error=error)
-            findings.append(Finding(cue, evidence, sites, plain, refit))
+            is_labels_own = evidence.removed_holds < 1 / evidence.n_classes
+            if cue.kind != "hidden" or not is_labels_own:
+                findings.append(Finding(cue, evidence, sites, plain, refit))
         distinct = _distinct(findings, required)
-        n_tests = max(sum(finding.evidence.is_leant_on for finding in distinct), 1)
-        for finding in distinct:
-            finding.evidence = replace(finding.evidence, n_tests=n_tests)
+        # Each further cue is a further chance of a small p-value, and so needs a smaller one.
+        for rank, finding in enumerate(sorted(distinct, key=lambda f: -f.harm[1]), 1):
+            finding.evidence = replace(finding.evidence, n_tests=rank)
         given = [f for f in distinct if f.cue.kind == "attribute" or f.cue.name in required]
         return ranked(given + ranked([f for f in distinct if f not in given])[:max_cues])
 
-    def retry(self, findings: list[Finding], trial: ModelTrial) -> list[Finding]:
+    def retry(
+        self, findings: list[Finding], model: Any, X: Any, classes: np.ndarray, n_jobs: int | None
+    ) -> list[Finding]:
         """The same cues with the user's model. The first decides how that model is reweighted."""
         if not findings:
             return []
-        sample = trial.sample
+        sample, seed = self.linear.sample, self.linear.seed
         removable = [finding.cue for finding in findings if finding.evidence.is_removable]
+        folds = make_folds(sample, next(iter(removable), None), seed)
+        lots = np.random.default_rng(seed).permutation(len(sample.y))
+        trial = ModelTrial(model, X, sample, classes, folds, lots, n_jobs)
 
         def subsampled(cue: Cue) -> np.ndarray:
             return subsample(sample.y, cue.removed, sample.balanced, trial.lots)
@@ -143,7 +150,13 @@ def _distinct(findings: list[Finding], required: list[str]) -> list[Finding]:
     """Of cues that are alike or share a name, keep the user's, or else the most harmful."""
     kept = [finding for finding in findings if finding.cue.kind == "attribute"]
     others = ranked([finding for finding in findings if finding.cue.kind != "attribute"])
-    for finding in sorted(others, key=lambda finding: finding.cue.name not in required):
+
+    def preference(finding: Finding) -> tuple[bool, float]:
+        """The version of a shortcut that the sites tell apart best is the purest."""
+        is_shown = finding.evidence.shown_by == "sites"
+        return finding.cue.name not in required, finding.evidence.p_value if is_shown else 1
+
+    for finding in sorted(others, key=preference):
         cue = finding.cue
         is_taken = any(cue.name and cue.name == other.cue.name for other in kept)
         is_alike = any(cue.overlap(other.cue) >= _ALIKE for other in kept)

@@ -19,13 +19,21 @@ from sklearn.utils import get_tags
 from sklearn.utils.metadata_routing import get_routing_for_object
 from sklearn.utils.parallel import Parallel, delayed
 
+from skunderspec._evidence import split_folds
 from skunderspec._rows import take_rows
-from skunderspec.shortcuts._cue import Sample
+from skunderspec.shortcuts._cue import Cue, Sample
 from skunderspec.shortcuts._weights import draw_rows
 
 Folds = list[tuple[np.ndarray, np.ndarray]]
 # The prior variance of the default model's log odds, which all features share.
 PRIOR_VARIANCE = 5
+_N_FOLDS = 4
+
+
+def make_folds(sample: Sample, cue: Cue | None, seed: int) -> Folds:
+    """Each gets its share of the cue's few failing rows, or the others' weights would be off."""
+    strata = sample.y if cue is None else 2 * sample.y + cue.fails
+    return split_folds(sample.units, _N_FOLDS, strata=strata, random_state=seed)
 
 
 class LinearTrial:
@@ -34,28 +42,29 @@ class LinearTrial:
     It costs one product of the rows for all folds, so it can screen many cues.
     """
 
-    def __init__(self, X: np.ndarray, sample: Sample, folds: Folds) -> None:
-        self.y, self.tests = sample.y, [test for _, test in folds]
-        self.blocks = [np.column_stack([X[t], np.ones(len(t), X.dtype)]) for t in self.tests]
-        self.classes = np.eye(sample.n_classes, dtype=X.dtype)
+    def __init__(self, X: np.ndarray, sample: Sample, seed: int) -> None:
+        self.X = np.column_stack([X, np.ones(len(X), X.dtype)])
+        self.sample, self.seed = sample, seed
+        self.targets = np.eye(sample.n_classes, dtype=X.dtype)[sample.y]
         # The logistic loss curves a quarter as much as the squared one.
         self.penalty = 4 * np.einsum("ij,ij->", X, X, dtype=float) / len(X) / PRIOR_VARIANCE + 1e-3
 
-    def __call__(self, weights: np.ndarray) -> np.ndarray:
+    def __call__(self, weights: np.ndarray, cue: Cue | None = None) -> np.ndarray:
+        tests = [test for _, test in make_folds(self.sample, cue, self.seed)]
         scatters, products = [], []
-        for block, test in zip(self.blocks, self.tests, strict=True):
-            roots = np.sqrt(weights[test, None]).astype(block.dtype)
-            weighted = block * roots
+        for test in tests:
+            roots = np.sqrt(weights[test, None]).astype(self.X.dtype)
+            weighted = self.X[test] * roots
             scatters.append((weighted.T @ weighted).astype(np.float64))
-            products.append(weighted.T @ (roots * self.classes[self.y[test]]))
-        penalty = np.diag(np.append(np.full(len(scatters[0]) - 1, self.penalty), 1e-6))
+            products.append(weighted.T @ (roots * self.targets[test]))
+        penalty = np.diag(np.append(np.full(self.X.shape[1] - 1, self.penalty), 1e-6))
         scatter, product = sum(scatters) + penalty, sum(products)
-        scores = np.zeros((len(self.y), len(self.classes)))
-        for at, (block, test) in enumerate(zip(self.blocks, self.tests, strict=True)):
-            factor = cho_factor(scatter - scatters[at], overwrite_a=True, check_finite=False)
-            coef = cho_solve(factor, product - products[at], check_finite=False)
-            scores[test] = block @ coef.astype(block.dtype)
-        return _margins(scores, self.y)
+        scores = np.zeros(self.targets.shape)
+        for test, own_scatter, own_product in zip(tests, scatters, products, strict=True):
+            factor = cho_factor(scatter - own_scatter, overwrite_a=True, check_finite=False)
+            coef = cho_solve(factor, product - own_product, check_finite=False)
+            scores[test] = self.X[test] @ coef.astype(self.X.dtype)
+        return _margins(scores, self.sample.y)
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
 from skunderspec.shortcuts._weights import balance_classes
 
 MIN_FAILING = 5
-_MIN_LEAN, _MIN_GAIN = 0.05, 0.02
-_LEVEL, _MIN_SPREAD, _MIN_LEARNT = 0.01, 0.6, 0.15
+_MIN_LEAN, _MIN_GAIN = 0.05, 0.01
+_LEVEL, _MIN_SPREAD, _MIN_LEARNT = 0.02, 0.6, 0.1
 _MAX_LEFT = 0.5
 
 
@@ -69,11 +69,12 @@ class Evidence:
     @property
     def sites(self) -> dict[str, Limit]:
         """Do the sites show that it is unstable?"""
-        guess = (1 - self.removed_holds) / (self.n_classes - 1)
+        # Noisy labels can be matched only by guessing, which loses elsewhere what it gains there.
+        affordable = self.holds - 1 + (self.n_classes - 1) * (self.on_excess - _MIN_LEARNT)
         return {
             "p_value": Limit(self.p_value, _LEVEL / self.n_tests, is_upper=True),
             "spread": Limit(self.spread, _MIN_SPREAD),
-            "on_excess": Limit(self.on_excess, guess + _MIN_LEARNT),
+            "loss": Limit(self.holds - self.removed_holds, affordable, is_upper=True),
         }
 
     @property
@@ -84,6 +85,10 @@ class Evidence:
     @property
     def is_leant_on(self) -> bool:
         return _all_pass(self.reliance)
+
+    @property
+    def differs_by_site(self) -> bool:
+        return self.sites["p_value"].passed
 
     @property
     def shown_by(self) -> str | None:
@@ -108,23 +113,30 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
     evidence = Evidence(sample.n_classes, cue.n_failing, holds.mean, fails.mean)
     if not evidence.is_removable:
         return evidence
-    gain = compare(cue, refit, plain)
+    gain, smooth = compare(cue, refit, plain), _smoothed(refit, sample)
+    # If the cue is the label's own, its failures are noise, and the refit learns it backwards. So
+    # the failing rows count for no more than the refit's accuracy on the others.
+    where_holds, where_fails = cue.removed * cue.holds, cue.removed * cue.fails
+    surplus = np.average(smooth, weights=where_fails) - np.average(
+        smooth, weights=where_holds + 1e-12
+    )
+    backwards = max(surplus, 0) * where_fails.sum() / (where_holds + where_fails).sum()
     evidence = replace(
         evidence,
         lean_error=float(np.hypot(holds.error, fails.error)),
         removed_holds=_accuracy(cue, refit, cue.holds).mean,
         removed_fails=_accuracy(cue, refit, cue.fails).mean,
-        gain=gain.mean,
+        gain=gain.mean - backwards,
         gain_error=gain.error,
     )
     if test is None:
         return evidence
-    accuracy, error = accuracy_on_excess(cue, test, _smoothed(refit, sample))
+    accuracy, error = accuracy_on_excess(cue, test, smooth)
     return replace(
         evidence,
         p_value=test.p_value,
         spread=test.spread,
-        on_excess=accuracy,
+        on_excess=min(accuracy, evidence.removed_holds),
         on_excess_error=error,
     )
 

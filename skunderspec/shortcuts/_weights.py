@@ -9,6 +9,8 @@ UNKNOWN = -1  # the value of a cue in a row that does not show it
 # of fewer than this many rows gets only a part of its share.
 _MAX_FACTOR, _FEWEST_ROWS = 50, 2
 _N_SWEEPS = 10
+# A site's shares are estimated as if each class had this many more rows, of all sites.
+_PRIOR_ROWS = 50
 
 
 def count_cells(
@@ -35,16 +37,19 @@ def balance_classes(y: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return weights * factors[y]
 
 
-def removal_weights(y: np.ndarray, cues: Sequence[np.ndarray], weights: np.ndarray) -> np.ndarray:
+def removal_weights(
+    y: np.ndarray, cues: Sequence[np.ndarray], weights: np.ndarray, start: np.ndarray | None = None
+) -> np.ndarray:
     """Weights under which each cue is independent of the label. Each class keeps its total.
 
     Every class gets the mean of the classes' shares of each value. Several cues take turns until
-    they all fit, as in raking a survey.
+    they all fit, as in raking a survey. ``start`` holds factors to begin with.
     """
     targets = [value_shares(count_cells(y, values, weights)).mean(axis=0) for values in cues]
     largest = np.max([np.append(t, 0)[v] for t, v in zip(targets, cues, strict=True)], axis=0)
     limits = np.clip(np.bincount(y)[y] * largest / _FEWEST_ROWS, 1, _MAX_FACTOR)
-    totals, factors = np.bincount(y, weights), np.ones(len(y))
+    totals, factors = np.bincount(y, weights), np.ones(len(y)) if start is None else start
+    factors = factors * (totals / np.bincount(y, weights * factors))[y]
     for _ in range(_N_SWEEPS):
         before = factors
         for values, target in zip(cues, targets, strict=True):
@@ -56,6 +61,28 @@ def removal_weights(y: np.ndarray, cues: Sequence[np.ndarray], weights: np.ndarr
         if np.abs(factors - before).max() < 1e-3:
             break
     return weights * factors
+
+
+def within_sites(
+    y: np.ndarray, values: np.ndarray, sites: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Factors that make a cue independent of the label within each site.
+
+    Otherwise a model that can tell the sites apart would go on using the cue where it is strong.
+    These are overlap weights: a site where it hardly fails has little to teach, and weighs little.
+    """
+    pooled = value_shares(count_cells(y, values, weights))
+    n_classes, n_values = pooled.shape
+    shape = (sites.max() + 1) * n_classes, n_values
+    counts = count_cells(sites * n_classes + y, values, weights / weights.mean(), shape)
+    counts = counts.reshape(-1, n_classes, n_values) + _PRIOR_ROWS * pooled + 1e-9
+    shares = counts / counts.sum(axis=2, keepdims=True)
+    # A value that a class never has cannot be balanced, and does not count against the others.
+    common = (pooled > 0).sum(axis=0) / np.maximum(((pooled > 0) / shares).sum(axis=1), 1e-300)
+    factors = common[sites, values] / shares[sites, y, values]
+    return np.where(
+        values == UNKNOWN, np.average(factors, weights=weights * (values != UNKNOWN)), factors
+    )
 
 
 def shrink(weights: np.ndarray, original: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ CHECK_NAMES = {
     "gain": "gain from removing it",
     "p_value": "sites: p-value of a common odds ratio",
     "spread": "sites: spread of the log odds ratio",
-    "on_excess": "sites: accuracy without it, on the extra failures",
+    "loss": "sites: accuracy lost where it holds",
     "left": "target: share of its tie to the label that is left",
 }
 
