@@ -28,7 +28,7 @@ from benchmarks._report import mean_and_error, show
 from benchmarks._shortcut_tasks import TASKS, Task, load_task, worst_cell
 from skunderspec import ReweightedClassifier
 from skunderspec.datasets import make_confounded_environments
-from skunderspec.reweighting._weights import upweight
+
 
 SEEDS = range(200, 205)
 N_DRAWS = 100

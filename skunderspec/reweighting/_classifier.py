@@ -98,8 +98,9 @@ class ReweightedClassifier(UsesGroups, Saved, ClassifierMixin, MetaEstimatorMixi
         - ``plain_accuracy``: the plain model's held-out accuracy in those rows.
         - ``gain``: how much the refit raises the accuracy where the cue tells nothing.
         - ``loss``: how much it lowers the accuracy where the cue holds.
-        - ``left``: the share of its tie to the label that is left in ``X_unlabeled``. If that is
-          the evidence, it stands in place of ``p_value``, ``spread`` and ``loss``.
+        - ``left``, ``drift``: the share of its tie to the label that is left in ``X_unlabeled``,
+          and how far those rows differ otherwise. If they are the evidence, they stand in place
+          of ``p_value``, ``spread`` and ``loss``.
     row_weights_ : ndarray of shape (n_samples,)
         The weights of the final fit. If nothing was removed, they are ``sample_weight`` or all 1,
         times ``class_weight``.
@@ -325,7 +326,7 @@ class ReweightedClassifier(UsesGroups, Saved, ClassifierMixin, MetaEstimatorMixi
     def _check_rows(self, X: Any, *, reset: bool, is_raw: bool) -> Any:
         """A user's model checks its own input."""
         if self.estimator is not None:
-            return X if hasattr(X, "__len__") else np.asarray(X)
+            return as_rows(X)
         if is_raw:
             return validate_data(self, X, reset=reset, skip_check_array=True)
         X = check_number_columns(as_rows(X))

@@ -12,7 +12,7 @@ from skunderspec._columns import frame_columns
 from skunderspec._tensors import from_tensor
 from skunderspec.shortcuts._column_cues import MAX_LEVELS, split_numbers
 from skunderspec.shortcuts._cue import Cue, Sample
-from skunderspec.shortcuts._hidden import AdditiveModel, HiddenCue
+from skunderspec.shortcuts._search import Search
 from skunderspec.shortcuts._weights import UNKNOWN
 
 MAX_ATTRIBUTES, _MAX_VALUES = 50, 100
@@ -73,15 +73,9 @@ def _check_column(name: str, column: Any, n_samples: int) -> pd.Series:
     return series
 
 
-def attribute_cue(
-    name: str,
-    column: pd.Series,
-    rows: np.ndarray,
-    sample: Sample,
-    model: AdditiveModel,
-    hints: list[HiddenCue],
-) -> AttributeCue:
+def attribute_cue(name: str, column: pd.Series, rows: np.ndarray, search: Search) -> AttributeCue:
     """The cue for an attribute. ``rows`` are the sample's positions in it."""
+    sample = search.sample
     known, levels = _encode(name, column, rows, sample)
     here = known[rows]
     is_known = here != UNKNOWN
@@ -90,7 +84,7 @@ def attribute_cue(
             f"The attribute {name!r} has fewer than two values in the rows that are searched. "
             "Give it for more rows of positive weight, or leave it out."
         )
-    found = model.complete(here, len(levels), hints)
+    found = search.model.complete(here, len(levels), search.hidden)
     description, is_inferred = levels[-1] if len(levels) == 2 else f"the value of {name}", False
     if np.any(known == UNKNOWN):
         is_inferred = cohen_kappa_score(here[is_known], found.values[is_known]) >= _MIN_KAPPA

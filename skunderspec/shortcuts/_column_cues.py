@@ -86,11 +86,13 @@ class Columns:
         gaps = siblings[kinds[siblings] == "missing"]
         return self._number(feature, int(gaps[0]) if len(gaps) else None)
 
-    def closest(self, cue: Cue, count: int) -> np.ndarray:
-        """The features that go most with a cue's values, within the classes."""
+    def closest(self, cue: Cue, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The features that go most with a cue's values, within the classes, and how much."""
         shown = np.eye(len(cue.levels))[cue.values] - cue.shares[self.sample.y]
         products = self.block.scaled.T @ shown.astype(np.float32)
-        return np.argsort(-np.linalg.norm(products, axis=1), kind="stable")[:count]
+        closeness = np.linalg.norm(products, axis=1)
+        features = np.argsort(-closeness, kind="stable")[:count]
+        return features, closeness[features]
 
     def summarise(self, features: np.ndarray) -> str:
         """The columns or words of some features."""
@@ -151,15 +153,22 @@ def split_numbers(
     cells = np.zeros((len(distinct), sample.n_classes))
     np.add.at(cells, (positions, sample.y[rows]), sample.weights[rows])
     below = np.cumsum(cells, axis=0)[:-1] / np.maximum(cells.sum(axis=0), 1e-300)
-    best = int(np.argmax(below.std(axis=1).round(12)))
-    edge = _roundest(distinct[best], distinct[best + 1])
+    parting = below.std(axis=1).round(12)
+    best = int(parting.argmax())
+    # Any cut nearby that does about as well will do, and a round one reads better.
+    worse = np.flatnonzero(parting < 0.998 * parting[best])
+    first, last = (
+        worse[worse < best].max(initial=-1) + 1,
+        worse[worse > best].min(initial=len(below)),
+    )
+    edge = _roundest(distinct[first], distinct[last])
     levels = [f"{name} is {side} {_show(edge, kind)}" for side in ("at most", "above")]
     return np.array([edge]), levels, True
 
 
 def _roundest(low: float, high: float) -> float:
     """The number with the fewest digits that is at least ``low`` and less than ``high``."""
-    shortened = (float(f"{(low + high) / 2:.{digits}g}") for digits in range(1, 16))
+    shortened = (float(f"{(low + high) / 2:.{digits}g}") for digits in range(2, 16))
     is_whole = low == round(low) and (low == 0 or high - low <= 1)
     return low if is_whole else next((edge for edge in shortened if low <= edge < high), low)
 

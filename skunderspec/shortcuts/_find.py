@@ -1,6 +1,7 @@
 """The public function: check the input, search a sample of it, and read the cues in all rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -33,19 +34,16 @@ from skunderspec._validation import (
     encode_groups,
     find_classes,
 )
-from skunderspec.shortcuts._attributes import AttributeCue, attribute_cue, check_attributes
+from skunderspec.shortcuts._attributes import attribute_cue, check_attributes
 from skunderspec.shortcuts._column_cues import Columns
 from skunderspec.shortcuts._cue import Sample
-from skunderspec.shortcuts._features import Features, as_rows, select_rows
-from skunderspec.shortcuts._hidden import AdditiveModel
-from skunderspec.shortcuts._record import record_cues
+from skunderspec.shortcuts._features import Block, Features, as_rows, select_rows
+from skunderspec.shortcuts._record import no_cues, record_cues
 from skunderspec.shortcuts._report import ShortcutReport
-from skunderspec.shortcuts._ridge import Ridge
-from skunderspec.shortcuts._search import Finding, Search, column_cues, hidden_cues
+from skunderspec.shortcuts._search import Search
 from skunderspec.shortcuts._target import Target
 from skunderspec.shortcuts._trials import (
     PRIOR_VARIANCE,
-    LinearTrial,
     is_trainable_classifier,
     seeded_clone,
 )
@@ -53,7 +51,6 @@ from skunderspec.shortcuts._weights import UNKNOWN
 
 MAX_CLASSES, MAX_DENSE_CELLS = 200, 300_000_000
 MAX_CUES, MAX_SAMPLES, MOST_CUES = 5, 10_000, 50
-_MIN_UNITS = 20
 
 VERBOSE = BOOLEAN | integer(0)
 _RULES = {
@@ -159,8 +156,8 @@ def find_shortcuts(
     >>> report = find_shortcuts(data.X, data.y, groups=data.groups, random_state=0)
     >>> report.table[["name", "agreement", "gain", "verdict"]].round(2)
       name  agreement  gain   verdict
-    0   x1       0.85  0.25  shortcut
-    1   x0       0.74  0.00  harmless
+    0   x1       0.85  0.2...  shortcut
+    1   x0       0.74  0.0...  harmless
     """
     given = locals()
     for name, rule in _RULES.items():
@@ -206,13 +203,12 @@ def search_rows(
 ) -> ShortcutReport:
     """`find_shortcuts` for checked labels, weights and sites. ``required`` columns are listed."""
     classes, codes = find_classes(labels, weights)
+    codes = np.where(weights > 0, codes, UNKNOWN)
     _refuse_beyond_limits(X, len(classes), max_samples)
     known = check_attributes(attributes, len(codes))
-    if clusters is not None:
-        clusters = encode_groups(clusters, len(codes), "clusters").codes
-    seed = rng.randint(2**31 - 1)
-    estimator = None if estimator is None else seeded_clone(estimator, rng)
     sites = sites if sites is not None and len(sites.names) > 1 else None
+    X_unlabeled, seed = _unpack(X_unlabeled), rng.randint(2**31 - 1)
+    estimator = None if estimator is None else seeded_clone(estimator, rng)
 
     with tqdm(desc="reading the rows", unit=" steps", disable=not verbose, leave=False) as bar:
 
@@ -220,68 +216,57 @@ def search_rows(
             bar.set_description(description, refresh=False)
             bar.update()
 
-        rows = _draw_sample(codes, weights, known, max_samples, seed)
+        rows = _draw_sample(codes, known, max_samples, seed)
         X_sample, y = select_rows(X, rows), codes[rows]
-        units = find_units(X_sample, None if clusters is None else clusters[rows], y=y)
+        if clusters is not None:
+            clusters = encode_groups(clusters, len(codes), "clusters").codes[rows]
         relative = weights[rows] / weights[rows].max()
-        site_codes = None if sites is None else sites.codes[rows]
-        sample = Sample(y, relative / relative.mean(), units, site_codes)
-        features, phrases = _make_features(X_sample, classes[y], units, estimator, feature_names)
-        target = _unpack(X_unlabeled)
-        findings: list[Finding] = []
-        given: list[AttributeCue] = []
-        method = "upweight"
+        sample = Sample(
+            y,
+            relative / relative.mean(),
+            find_units(X_sample, clusters, y=y),
+            None if sites is None else sites.codes[rows],
+        )
+        features, phrases = _make_features(X_sample, classes[y], sample, estimator, feature_names)
+        recorded, method = no_cues(len(codes)), "upweight"
         if phrases:
             columns = Columns(features.vectorizer, features.fit_read(X_sample, y), phrases, sample)
-            model = AdditiveModel(Ridge(columns.block.scaled, seed), y, len(classes))
-            # Too few rows show no cue, and the user's own are then removed untested.
-            can_search = len(np.unique(units)) >= _MIN_UNITS
-            hidden = list(_announced(model.search(seed), step)) if can_search else []
-            given = [attribute_cue(*item, rows, sample, model, hidden) for item in known.items()]
-            cues = [attribute.cue for attribute in given] + hidden_cues(hidden, columns)
-            cues += column_cues(columns, list(required)) if can_search or required else []
-            search = Search(
-                model,
-                LinearTrial(model.ridge.centred, sample, seed),
-                None if target is None else _read_target(target, features, max_samples, seed),
-                step,
-            )
-            findings = search.screen(cues, max_cues, list(required))
+            target = _read_target(X_unlabeled, features, max_samples, seed)
+            search = Search(columns, target, seed, step)
+            given = [attribute_cue(*item, rows, search) for item in known.items()]
+            findings = search.screen([each.cue for each in given], max_cues, list(required))
             if estimator is not None:
                 with naming_text_columns(X_sample):
-                    findings = search.retry(findings, estimator, X_sample, classes, n_jobs)
-                method = search.method
-            elif model.ridge.is_reduced:
-                scaled = columns.block.scaled
+                    findings, method = search.retry(findings, estimator, X_sample, classes, n_jobs)
+            elif search.model.ridge.is_reduced:  # the screening saw the main axes alone
                 linear = LogisticRegression(C=PRIOR_VARIANCE / features.scaling.total_variance)
-                findings = search.retry(findings, linear, scaled, classes, n_jobs)
-        step("reading the cues in all rows")
-        codes = np.where(weights > 0, codes, UNKNOWN)
-        records, values, clarity = [], np.zeros((len(codes), 0), int), np.zeros((len(codes), 0))
-        if findings:
-            records, values, clarity = record_cues(
-                findings, given, features, X, codes, rows, columns.block, sites
-            )
+                findings, _ = search.retry(findings, linear, columns.block.scaled, classes, n_jobs)
+            step("reading the cues in all rows")
+            blocks = chain([(rows, columns.block)], _other_blocks(features, X, codes, rows))
+            recorded = record_cues(findings, given, blocks, codes, rows, sites)
     return ShortcutReport(
         classes=classes,
         environments=None if sites is None else sites.names,
-        values=values,
-        _cues=records,
-        _features=features if records else None,
+        values=recorded.values,
+        _cues=recorded.cues,
+        _features=features if recorded.cues else None,
         _y=codes,
         _weights=weights.copy(),
         _sites=None if sites is None else sites.codes,
-        _clarity=clarity,
+        _clarity=recorded.clarity,
         _method=method,
-        _has_target=target is not None,
+        _has_target=X_unlabeled is not None,
     )
 
 
-def _announced(items: Any, step: Callable[[str], None]) -> Any:
-    step("looking for hidden cues")
-    for item in items:
-        step("looking for hidden cues")
-        yield item
+def _other_blocks(
+    features: Features, X: Any, y: np.ndarray, sampled: np.ndarray
+) -> Iterator[tuple[np.ndarray, Block]]:
+    """The labelled rows beyond the sample, and then those that are left out."""
+    is_other = y != UNKNOWN
+    is_other[sampled] = False
+    yield from features.blocks(X, np.flatnonzero(is_other))
+    yield from features.blocks(X, np.flatnonzero(y == UNKNOWN))
 
 
 def _refuse_beyond_limits(X: Any, n_classes: int, max_samples: int) -> None:
@@ -301,15 +286,13 @@ def _refuse_beyond_limits(X: Any, n_classes: int, max_samples: int) -> None:
             )
 
 
-def _draw_sample(
-    y: np.ndarray, weights: np.ndarray, known: dict[str, pd.Series], size: int, seed: int
-) -> np.ndarray:
+def _draw_sample(y: np.ndarray, known: dict[str, pd.Series], size: int, seed: int) -> np.ndarray:
     """Sorted positions of rows of positive weight, with as many of each class as can be had.
 
     Every measure averages over the classes, so their shares in the sample do not matter. Rows with
     an attribute that few have come first.
     """
-    rows = np.flatnonzero(weights)
+    rows = np.flatnonzero(y != UNKNOWN)
     if len(rows) <= size:
         return rows
     rows = np.random.default_rng(seed).permutation(rows)
@@ -321,15 +304,16 @@ def _draw_sample(
 
 
 def _make_features(
-    X: Any, labels: np.ndarray, units: np.ndarray, estimator: Any, names: Sequence[str] | None
+    X: Any, labels: np.ndarray, sample: Sample, estimator: Any, names: Sequence[str] | None
 ) -> tuple[Features, list[str]]:
     """The features, and each of them in words."""
-    vectorizer, encoder = TableVectorizer(X, units), None
+    vectorizer, encoder = TableVectorizer(X, sample.units), None
     is_opaque = not len(vectorizer.columns) and "number" not in vectorizer.types
+    is_opaque &= getattr(X, "shape", ())[1:] != (0,)  # the estimator has its own words for that
     if is_opaque and isinstance(estimator, Pipeline) and len(estimator) > 1:
         encoder = clone(estimator[:-1])
         X = encoder.fit_transform(X, labels)
-        vectorizer = TableVectorizer(X, units)
+        vectorizer = TableVectorizer(X, sample.units)
     elif is_opaque:
         raise ValueError(
             "X has no numbers, and no values or words that recur, in which to look for cues. Pass "
@@ -353,7 +337,9 @@ def _unpack(X_unlabeled: Any) -> Any:
     return None if X_unlabeled is None else as_rows(X_unlabeled)
 
 
-def _read_target(X: Any, features: Features, max_samples: int, seed: int) -> Target:
+def _read_target(X: Any, features: Features, max_samples: int, seed: int) -> Target | None:
+    if X is None:
+        return None
     if not count_rows(X):
         raise ValueError("X_unlabeled has no rows. Pass some, or None.")
     X = select_rows(X, sample_rows(count_rows(X), max_samples, seed))

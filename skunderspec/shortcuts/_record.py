@@ -1,8 +1,8 @@
 """What a report keeps of each cue, and the cue's value in every row."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from skunderspec._saving import stored
 from skunderspec._validation import Environments
 from skunderspec.shortcuts._attributes import AttributeCue
 from skunderspec.shortcuts._column_cues import ColumnReader
-from skunderspec.shortcuts._features import Block, Features
+from skunderspec.shortcuts._features import Block
 from skunderspec.shortcuts._hidden import HiddenReader
 from skunderspec.shortcuts._search import Finding
 from skunderspec.shortcuts._verdict import Evidence
@@ -46,32 +46,28 @@ def where_it_holds(agrees: np.ndarray, y: np.ndarray, values: np.ndarray) -> np.
     return agrees[y, values] & (values != UNKNOWN) & (y != UNKNOWN)
 
 
+class Recorded(NamedTuple):
+    cues: list[CueRecord]
+    values: np.ndarray  # (n_rows, n_cues)
+    clarity: np.ndarray
+
+
+def no_cues(n_rows: int) -> Recorded:
+    return Recorded([], np.zeros((n_rows, 0), dtype=np.intp), np.zeros((n_rows, 0)))
+
+
 def record_cues(
     findings: list[Finding],
     attributes: list[AttributeCue],
-    features: Features,
-    X: Any,
+    blocks: Iterable[tuple[np.ndarray, Block]],
     y: np.ndarray,
     sampled: np.ndarray,
-    sample: Block,
     sites: Environments | None,
-) -> tuple[list[CueRecord], np.ndarray, np.ndarray]:
-    """The records, then each cue's values and their clarity in all rows.
-
-    ``y`` is ``UNKNOWN`` in the rows that are left out.
-    """
+) -> Recorded:
+    """Read the cues in all rows. In each block, ``y`` is ``UNKNOWN`` in all rows or in none."""
     values = np.zeros((len(y), len(findings)), dtype=np.intp)
     clarity = np.zeros(values.shape, dtype=np.float32)
-    others = np.ones(len(y), dtype=bool)
-    others[sampled] = False
-    parts = (
-        [(sampled, sample)],
-        *(
-            features.blocks(X, np.flatnonzero(others & rows))
-            for rows in (y != UNKNOWN, y == UNKNOWN)
-        ),
-    )
-    for rows, block in chain(*parts):
+    for rows, block in blocks if findings else ():
         labels = None if y[rows[0]] == UNKNOWN else y[rows]
         for at, finding in enumerate(findings):
             values[rows, at], clarity[rows, at] = read_cue(finding.cue.reader, block, labels)
@@ -99,7 +95,7 @@ def record_cues(
                 None if sites is None else _by_site(finding, y, values[:, at], sites),
             )
         )
-    return records, values, clarity
+    return Recorded(records, values, clarity)
 
 
 def _by_cell(finding: Finding, right: np.ndarray) -> np.ndarray:

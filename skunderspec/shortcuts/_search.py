@@ -1,7 +1,7 @@
 """From candidates to judged cues: screen them with a linear model, then try the user's own."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,15 @@ import numpy as np
 from skunderspec.shortcuts._column_cues import Columns
 from skunderspec.shortcuts._cue import Cue
 from skunderspec.shortcuts._hidden import AdditiveModel, HiddenCue
+from skunderspec.shortcuts._ridge import Ridge
 from skunderspec.shortcuts._sites import SiteTest, compare_sites
-from skunderspec.shortcuts._target import Target, share_left
+from skunderspec.shortcuts._target import Target, TargetTest, compare_target
 from skunderspec.shortcuts._trials import LinearTrial, ModelTrial, make_folds, takes_weights
 from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence, compare, weigh
 from skunderspec.shortcuts._weights import subsample
 
-_N_COLUMN_CUES = 16
+_MIN_UNITS = 20
+_N_COLUMN_CUES, _N_WORD_CUES = 16, 8
 _MIN_STRENGTH, _INDEPENDENCE_LEVEL = 0.025, 1e-3
 # Correlations between the failures of two cues.
 _SAME, _FOLLOWS, _ALIKE = 0.9, 0.7, 0.5
@@ -39,7 +41,9 @@ class Finding:
 def column_cues(columns: Columns, required: list[str]) -> list[Cue]:
     """The strongest cues that follow a column, and those that the user asked for by name."""
     cues = sorted(columns.candidates(required), key=lambda cue: -cue.strength)
-    chosen = [cue for cue in cues if _follows_label(cue)][:_N_COLUMN_CUES]
+    chosen = [cue for cue in cues if _follows_label(cue)][
+        : _N_WORD_CUES if columns.vectorizer.is_sparse else _N_COLUMN_CUES
+    ]
     return chosen + [cue for cue in cues if cue.name in required and cue not in chosen]
 
 
@@ -52,66 +56,77 @@ def hidden_cues(found: Iterable[HiddenCue], columns: Columns) -> list[Cue]:
         is_new = all(cue.overlap(other) < _SAME for other in cues)
         if is_new and cue.n_failing >= MIN_FAILING and _follows_label(cue):
             cues.append(cue)
-    return [named for cue in cues if (named := _name_after_column(cue, columns))]
+    return [_name_after_column(cue, columns) for cue in cues]
 
 
 def _follows_label(cue: Cue) -> bool:
     return cue.strength >= _MIN_STRENGTH and cue.independence < _INDEPENDENCE_LEVEL
 
 
-def _name_after_column(cue: Cue, columns: Columns) -> Cue | None:
-    """None if it is just a category, a gap or a word, which is a candidate of its own."""
-    closest = columns.closest(cue, 5)
-    twin = columns.cue(closest[0]) if closest[0] in columns.telling else None
+def _name_after_column(cue: Cue, columns: Columns) -> Cue:
+    """Describe a hidden cue, or give the category, gap or word that it has turned out to be."""
+    closest, closeness = columns.closest(cue, 5)
+    is_spread = len(closest) == 5 and closeness[-1] > 0.8 * closeness[0]
+    twin = columns.cue(closest[0]) if closest[0] in columns.telling and not is_spread else None
     if twin is not None and cue.overlap(twin) >= _FOLLOWS:
-        if not twin.is_cut and twin.n_failing >= cue.n_failing / 2 and cue.overlap(twin) >= _SAME:
+        if not twin.is_cut and cue.overlap(twin) >= _SAME:
             return twin
-        return replace(cue, name=twin.name, description=f"a pattern close to: {twin.description}")
+        return replace(cue, name=twin.name, description=f"a pattern in which {twin.description}")
     if columns.vectorizer.column_names is None and "word" not in columns.vectorizer.kinds:
         return replace(cue, description="a pattern in many features")
-    return replace(cue, description=f"a pattern in: {columns.summarise(closest)}")
+    return replace(cue, description=f"a pattern in {columns.summarise(closest)}")
 
 
-@dataclass
 class Search:
-    """Judges cues on one sample. ``step`` is told of each piece of work as it begins."""
+    """Finds and judges cues in one sample. ``step`` is told of each piece of work."""
 
-    model: AdditiveModel
-    linear: LinearTrial
-    target: Target | None
-    step: Callable[[str], Any]
-    method: str = field(default="upweight", init=False)
+    def __init__(
+        self, columns: Columns, target: Target | None, seed: int, step: Callable[[str], None]
+    ) -> None:
+        self.columns, self.target, self.seed, self.step = columns, target, seed, step
+        self.sample = sample = columns.sample
+        self.model = AdditiveModel(Ridge(columns.block.scaled, seed), sample.y, sample.n_classes)
+        self.linear = LinearTrial(self.model.ridge.centred, sample, seed)
+        self.has_enough_rows = len(np.unique(sample.units)) >= _MIN_UNITS
+        self.hidden: list[HiddenCue] = []
+        step("looking for hidden cues")
+        for cue in self.model.search(seed) if self.has_enough_rows else ():
+            self.hidden.append(cue)
+            step("looking for hidden cues")
 
-    def screen(self, cues: list[Cue], max_cues: int, required: list[str]) -> list[Finding]:
+    def screen(self, attributes: list[Cue], max_cues: int, required: list[str]) -> list[Finding]:
         """The most harmful distinct cues for a linear model, and those that must be listed."""
+        cues = attributes + hidden_cues(self.hidden, self.columns)
+        if self.has_enough_rows or required:
+            cues += column_cues(self.columns, required)
         if not cues:
             return []
-        plain, findings = self.linear(cues[0].sample.balanced), []
+        plain, findings = self.linear(self.sample.balanced), []
         for cue in cues:
             self.step("screening cues")
             refit = self.linear(cue.removed, cue) if cue.n_failing >= MIN_FAILING else plain
             sites = None if cue.sample.sites is None else compare_sites(cue)
             evidence = weigh(cue, plain, refit, sites)
             if self.target is not None and evidence.is_removable:
-                left, error = share_left(cue, self.model, self.target)
-                evidence = replace(evidence, left=left, left_error=error)
+                evidence = replace(
+                    evidence, **compare_target(cue, self.model, self.target)._asdict()
+                )
             is_labels_own = evidence.removed_holds < 1 / evidence.n_classes
             if cue.kind != "hidden" or not is_labels_own:
                 findings.append(Finding(cue, evidence, sites, plain, refit))
         distinct = _distinct(findings, required)
-        # Each further cue is a further chance of a small p-value, and so needs a smaller one.
         for rank, finding in enumerate(sorted(distinct, key=lambda f: -f.harm[1]), 1):
-            finding.evidence = replace(finding.evidence, n_tests=rank)
+            finding.evidence = replace(finding.evidence, rank=rank)
         given = [f for f in distinct if f.cue.kind == "attribute" or f.cue.name in required]
         return ranked(given + ranked([f for f in distinct if f not in given])[:max_cues])
 
     def retry(
         self, findings: list[Finding], model: Any, X: Any, classes: np.ndarray, n_jobs: int | None
-    ) -> list[Finding]:
-        """The same cues with the user's model. The first decides how that model is reweighted."""
+    ) -> tuple[list[Finding], str]:
+        """The same cues with the user's model, and the way of reweighting that suits the first."""
+        sample, seed, method = self.sample, self.seed, "upweight"
         if not findings:
-            return []
-        sample, seed = self.linear.sample, self.linear.seed
+            return [], method
         removable = [finding.cue for finding in findings if finding.evidence.is_removable]
         folds = make_folds(sample, next(iter(removable), None), seed)
         lots = np.random.default_rng(seed).permutation(len(sample.y))
@@ -128,18 +143,17 @@ class Search:
         if len(first) == 2:
             better = compare(removable[0], first[1], first[0])
             if better.mean > better.error / 2:
-                self.method, first = "subsample", first[1:]
-        rest = [subsampled(c) if self.method == "subsample" else c.removed for c in removable[1:]]
+                method, first = "subsample", first[1:]
+        rest = [subsampled(c) if method == "subsample" else c.removed for c in removable[1:]]
         self.step("fitting the estimator")
         refits = dict(zip(removable, first[:1] + (trial(rest) if rest else []), strict=True))
         for finding in findings:
             old, finding.plain = finding.evidence, plain
             finding.refit = refits.get(finding.cue, plain)
             new = weigh(finding.cue, plain, finding.refit, finding.sites)
-            finding.evidence = replace(
-                new, n_tests=old.n_tests, left=old.left, left_error=old.left_error
-            )
-        return ranked(findings)
+            kept = {name: getattr(old, name) for name in ("rank", *TargetTest._fields)}
+            finding.evidence = replace(new, **kept)
+        return ranked(findings), method
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:

@@ -8,14 +8,17 @@ from scipy.special import ndtr
 
 from skunderspec._evidence import Gain, paired_gain
 from skunderspec._saving import stored
-from skunderspec.shortcuts._cue import Cue, Sample
+from skunderspec.shortcuts._cue import Cue
 from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
 from skunderspec.shortcuts._weights import balance_classes
 
-MIN_FAILING = 5
+MIN_FAILING, _FEW_ROWS = 5, 500
 _MIN_LEAN, _MIN_GAIN = 0.05, 0.01
-_LEVEL, _MIN_SPREAD, _MIN_LEARNT = 0.02, 0.6, 0.1
-_MAX_LEFT = 0.5
+# Sound predictors vary between sites too. In the benchmarks' tables they gain less than this, and
+# their log odds ratios have a smaller spread.
+_LARGE_GAIN, _MIN_SPREAD, _LARGE_SPREAD = 0.05, 0.7, 0.9
+_LEVEL, _MIN_LEARNT = 0.02, 0.1
+_MAX_LEFT, _MAX_DRIFT = 0.5, 1
 
 
 class Limit(NamedTuple):
@@ -45,12 +48,13 @@ class Evidence:
     gain: float = np.nan
     gain_error: float = np.nan
     p_value: float = np.nan
-    n_tests: int = 1  # how many cues had the chance of a small p-value
+    rank: int = 1  # among the cues, by gain
     spread: float = np.nan
     on_excess: float = np.nan  # the refit's accuracy on the failures that the sites add
     on_excess_error: float = np.nan
     left: float = np.nan  # the share of its tie to the label that is left in the target's rows
     left_error: float = np.nan
+    drift: float = np.nan  # of the target's rows, in other directions
 
     @property
     def is_removable(self) -> bool:
@@ -69,10 +73,14 @@ class Evidence:
     @property
     def sites(self) -> dict[str, Limit]:
         """Do the sites show that it is unstable?"""
+        if self.gain >= _LARGE_GAIN and self.spread >= _LARGE_SPREAD:
+            level = _LEVEL / self.rank  # each further cue is a further chance of a small p-value
+        else:
+            level = 1e-4 ** (_LARGE_GAIN / np.clip(self.gain, _MIN_GAIN, _LARGE_GAIN))
         # Noisy labels can be matched only by guessing, which loses elsewhere what it gains there.
         affordable = self.holds - 1 + (self.n_classes - 1) * (self.on_excess - _MIN_LEARNT)
         return {
-            "p_value": Limit(self.p_value, _LEVEL / self.n_tests, is_upper=True),
+            "p_value": Limit(self.p_value, level, is_upper=True),
             "spread": Limit(self.spread, _MIN_SPREAD),
             "loss": Limit(self.holds - self.removed_holds, affordable, is_upper=True),
         }
@@ -80,7 +88,11 @@ class Evidence:
     @property
     def target(self) -> dict[str, Limit]:
         """Do the target's rows show it?"""
-        return {"left": Limit(self.left, min(_MAX_LEFT, 1 - 3 * self.left_error), is_upper=True)}
+        return {
+            "left": Limit(self.left, min(_MAX_LEFT, 1 - 3 * self.left_error), is_upper=True),
+            # Other changes can pass for a weaker tie, so then much must be at stake.
+            "drift": Limit(self.drift, np.inf if self.gain >= _LARGE_GAIN else _MAX_DRIFT, True),
+        }
 
     @property
     def is_leant_on(self) -> bool:
@@ -88,7 +100,7 @@ class Evidence:
 
     @property
     def differs_by_site(self) -> bool:
-        return self.sites["p_value"].passed
+        return self.p_value <= _LEVEL
 
     @property
     def shown_by(self) -> str | None:
@@ -113,7 +125,7 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
     evidence = Evidence(sample.n_classes, cue.n_failing, holds.mean, fails.mean)
     if not evidence.is_removable:
         return evidence
-    gain, smooth = compare(cue, refit, plain), _smoothed(refit, sample)
+    gain, smooth = compare(cue, refit, plain), _smoothed(refit, cue)
     # If the cue is the label's own, its failures are noise, and the refit learns it backwards. So
     # the failing rows count for no more than the refit's accuracy on the others.
     where_holds, where_fails = cue.removed * cue.holds, cue.removed * cue.fails
@@ -143,17 +155,18 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
 
 def compare(cue: Cue, margins: np.ndarray, others: np.ndarray) -> Gain:
     """How much more accurate one model is than another, where the cue tells nothing."""
-    differences = _smoothed(margins, cue.sample) - _smoothed(others, cue.sample)
+    differences = _smoothed(margins, cue) - _smoothed(others, cue)
     return paired_gain(differences, cue.sample.units, cue.removed * cue.is_known)
 
 
-def _smoothed(margins: np.ndarray, sample: Sample) -> np.ndarray:
-    """Right or wrong, with part credit near the boundary.
+def _smoothed(margins: np.ndarray, cue: Cue) -> np.ndarray:
+    """Right or wrong, with part credit near the boundary: the more, the fewer rows there are.
 
     A cue may fail in only a few dozen rows, and counting hits alone would double the noise.
     """
-    spread = np.sqrt(np.cov(margins, aweights=sample.balanced, ddof=0))
-    return ndtr(margins / (spread / 2 + 1e-12))
+    spread = np.sqrt(np.cov(margins, aweights=cue.sample.balanced, ddof=0))
+    width = spread / 2 * min(np.sqrt(_FEW_ROWS / cue.removed.sum()), 1)
+    return ndtr(margins / (width + 1e-12))
 
 
 def _accuracy(cue: Cue, margins: np.ndarray, rows: np.ndarray) -> Gain:

@@ -13,6 +13,7 @@ CHECK_NAMES = {
     "p_value": "sites: p-value of a common odds ratio",
     "spread": "sites: spread of the log odds ratio",
     "loss": "sites: accuracy lost where it holds",
+    "drift": "target: distance in other directions",
     "left": "target: share of its tie to the label that is left",
 }
 
@@ -55,4 +56,4 @@ def _reason(cue: CueRecord, sites: np.ndarray | None) -> str:
         f"{holding[at] / rows[at]:.0%} of the rows of site {sites[at]}"
         for at in (excess.argmax(), excess.argmin())
     )
-    return f"It holds in {first}, and in {last}."
+    return f"It agrees with the label in {first}, and in {last}."
