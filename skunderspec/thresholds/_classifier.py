@@ -15,8 +15,10 @@ from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._evidence import find_units
 from skunderspec._parameters import Rule, fit_method, one_of
+from skunderspec._rows import count_rows
 from skunderspec._saving import Saved
 from skunderspec._searches import UsesGroups
+from skunderspec._validation import encode_groups
 from skunderspec._warn import warn
 from skunderspec.calibration import _scores, _sources
 from skunderspec.calibration._base import CLASSIFIER, BaseCalibrator, accept_what_it_does
@@ -24,6 +26,7 @@ from skunderspec.calibration._scores import CalibrationRows
 from skunderspec.exceptions import MissingGroupsWarning
 from skunderspec.thresholds._positive import binary_labels, of_class, position_of
 from skunderspec.thresholds._robust import RULES, robust_threshold
+from skunderspec.thresholds._sites import Goal, cautious_rank
 
 _SATURATED = 30  # beyond this logit, different scores round to one probability
 
@@ -197,7 +200,7 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
             target=self.target,
             confidence=self.confidence,
             sample_weight=rows.weights,
-            clusters=rows.units,
+            clusters=_units_within_sites(rows, clusters) if has_groups else rows.units,
             clusters_new=find_units(X_unlabeled) if has_features else None,
         )
         self.threshold_, self.environments_ = self.result_.threshold, rows.environments
@@ -224,6 +227,9 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
         found, pos_label, coded = _scores.distinct(labels), self.pos_label, labels
         if len(found) > 2:
             position_of(None, found)
+        if groups is not None:  # refuse too few sites before a model is trained
+            n_sites = len(encode_groups(groups, len(labels)).names)
+            cautious_rank(n_sites, n_sites, Goal(self.metric, self.target, self.confidence))
         if isinstance(self.estimator, str):
             coded, pos_label = binary_labels(labels, X, pos_label)
         with warnings.catch_warnings():
@@ -264,6 +270,16 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
         tags = accept_what_it_does(self.estimator, super().__sklearn_tags__())
         tags.classifier_tags.multi_class = False
         return tags
+
+
+def _units_within_sites(rows: CalibrationRows, clusters: Any) -> np.ndarray:
+    """Where sites lie far apart in X, all the rows of one look like copies. They are not."""
+    cells = np.unique(rows.codes * (rows.units.max() + 1) + rows.units, return_inverse=True)[1]
+    is_site = 2 * np.bincount(cells)[cells] > np.bincount(rows.codes)[rows.codes]
+    told = rows.positions
+    if clusters is not None:
+        told = encode_groups(clusters, count_rows(clusters), "clusters").codes[told]
+    return np.where(is_site, -1 - told, rows.units)
 
 
 def _warn_if_unlikely(assumed: Any, rows: CalibrationRows) -> None:

@@ -26,41 +26,54 @@ class Rows(NamedTuple):
     def take(self, positions: np.ndarray) -> "Rows":
         return Rows(*(column[positions] for column in self))
 
+    def at_quantiles(self, shares: np.ndarray) -> "Rows":
+        """The rows that have these shares of the weight above them, each with a weight of 1."""
+        total = np.cumsum(self.weights)
+        rows = self.take(np.searchsorted(total, shares * total[-1]))
+        return rows._replace(weights=np.ones(len(shares)))
+
 
 def recall_threshold(rows: Rows, target: float, confidence: float) -> float:
     """The highest threshold at which recall's Clopper-Pearson lower bound reaches the target.
 
-    NaN if the events are too few to say anything.
+    If the events are too few for that, it lies below them all. NaN if they say nothing.
     """
-    rows = rows.take(np.flatnonzero(rows.events))
-    if not len(rows.scores):
+    events, n_events = count_events(rows)
+    if round(n_events) < 2:
         return np.nan
-    mass = rows.weights * rows.events
-    n_events = count_evidence(rows.units, mass)
-    shown = _p_values(np.cumsum(mass) / mass.sum(), n_events, target) <= 1 - confidence
+    recall = np.cumsum(events.weights) / events.weights.sum()
+    shown = _p_values(recall, n_events, target) <= 1 - confidence
     if shown.any():
-        return rows.scores[shown.argmax()]
-    highest, lowest = rows.scores[[0, -1]]
-    if round(n_events) < 2 or highest == lowest:
+        return events.scores[shown.argmax()]
+    highest, lowest = events.scores[[0, -1]]
+    if highest == lowest:
         return np.nan
     return highest - _range_factor(n_events, target, confidence) * (highest - lowest)
 
 
-def precision_threshold(rows: Rows, target: float, confidence: float) -> float:
+def count_events(rows: Rows) -> tuple[Rows, float]:
+    """The events, and how many independent ones they are worth."""
+    events = rows.take(np.flatnonzero(rows.events))
+    return events, count_evidence(events.units, events.weights) if len(events.units) else 0
+
+
+def precision_threshold(
+    rows: Rows, target: float, confidence: float, *, share_error: bool = True
+) -> float:
     """The lowest threshold at which precision is shown to reach the target, or else infinity.
 
-    Among many thresholds, some would pass by chance. So a few starting points share the allowed
-    error, and from one that passes the threshold is lowered until a test fails. That needs no
-    further correction (fixed-sequence testing).
+    Among many thresholds, some would pass by chance. So only a few starting points are tried, which
+    share the allowed error. From one that passes, the threshold is lowered until a test fails,
+    which needs no further correction (fixed-sequence testing).
     """
     ends = _ends_of_ties(rows.scores)
-    precision = _precision(rows)[ends]
     n_flagged = _running_count(rows.units, rows.weights)[ends]
-    p_values = _p_values(precision, n_flagged, target)
+    p_values = _p_values(_precision(rows)[ends], n_flagged, target)
     sizes = n_flagged[-1] / 3.0 ** np.arange(20)
     sizes = sizes[target**sizes <= 1 - confidence]  # fewer rows cannot pass even if all are events
     starts = np.unique(np.searchsorted(np.maximum.accumulate(n_flagged), sizes))
-    shown = np.append(p_values <= (1 - confidence) / max(len(starts), 1), False)
+    n_shares = max(len(starts), 1) if share_error else 1
+    shown = np.append(p_values <= (1 - confidence) / n_shares, False)
     if not shown[starts].any():
         return np.inf
     start = starts[shown[starts]][-1]
@@ -68,7 +81,7 @@ def precision_threshold(rows: Rows, target: float, confidence: float) -> float:
 
 
 def implied_threshold(rows: Rows, target: float, for_recall: bool) -> float:
-    """Where the rows as they are reach the target, or come nearest to it."""
+    """Where rows with these chances of an event reach the target, or come nearest to it."""
     if for_recall:
         flagged = np.cumsum(rows.weights * rows.events)
         return rows.scores[np.searchsorted(flagged, target * flagged[-1])]

@@ -16,10 +16,11 @@ from skunderspec._warn import warn
 from skunderspec.calibration import _copies, _score_types, _scores, _sources
 from skunderspec.calibration._scores import CalibrationRows
 from skunderspec.exceptions import EnvironmentWarning
+from skunderspec.thresholds import _sites
 from skunderspec.thresholds._one_site import Rows
 from skunderspec.thresholds._positive import binary_labels, of_class, position_of
 from skunderspec.thresholds._scale import Scale
-from skunderspec.thresholds._sites import Goal, for_any_site, for_this_site
+from skunderspec.thresholds._sites import Goal
 
 RULES = {
     "metric": one_of("sensitivity", "specificity", "ppv", "npv"),
@@ -142,6 +143,7 @@ def robust_threshold(
             "Unlabeled rows of a new site were given, but no groups, so nothing shows how much "
             "sites differ. Pass groups=sites. For new rows of the same site, pass neither."
         )
+    _scores.check_scores(y_score, name="y_score")
     labels, pos_label = binary_labels(y_true, y_score, pos_label)
     known = _read_known(labels, y_score, groups, sample_weight, clusters)
     positive = position_of(pos_label, known.classes)
@@ -149,30 +151,30 @@ def robust_threshold(
     new = np.empty(0) if y_score_new is None else _read_new(y_score_new, known, positive)
 
     scale = Scale(np.r_[scores, new], known.score_type == "probability", goal.is_mirrored)
-    events = (known.labels == positive) != goal.is_mirrored
-    rows = Rows(scale.forward(scores), events.astype(float), known.weights, known.units)
-    order = np.lexsort((-rows.scores, known.codes))
-    sites = [rows.take(at) for at in np.split(order, np.cumsum(np.bincount(known.codes))[:-1])]
-    # A bound with 50% confidence is as likely to be too high as too low.
-    own = np.array([goal.at_one_site(site, 0.5) for site in sites])
+    pooled, sites = _sort(
+        known, scale.forward(scores), (known.labels == positive) != goal.is_mirrored
+    )
+    own = _sites.own_thresholds(sites, pooled, goal)
     if groups is None:
-        where, cut = "for new rows of the same site", _for_same_site(rows.take(order), goal)
+        where, cut = "for new rows of the same site", _sites.for_same_site(pooled, goal)
         cuts = np.full(1, cut)
     elif y_score_new is None:
-        where, cut = "at a new site", for_any_site(own, goal)
+        where, cut = "at a new site", _sites.for_any_site(own, goal)
         cuts = np.full(len(sites), cut)
     else:
+        where, ones = "at this new site", np.ones(len(new))
         units = _copies.units_of_rows(None, clusters_new, new)
-        unlabeled = Rows(scale.forward(new), np.zeros(len(new)), np.ones(len(new)), units)
-        unlabeled = unlabeled.take(np.argsort(-unlabeled.scores, kind="stable"))
-        where, (cut, cuts) = "at this new site", for_this_site(own, sites, unlabeled, goal)
+        unlabeled = Rows(scale.forward(new), ones, ones, units).take(
+            np.argsort(-scale.forward(new))
+        )
+        cut, cuts = _sites.for_this_site(own, sites, pooled, unlabeled, goal)
 
     table = pd.DataFrame(
         [_measure(site, at, goal.is_mirrored) for site, at in zip(sites, cuts, strict=True)],
         index=pd.Index(["all"] if groups is None else known.environments, name="environment"),
     )
     table.insert(2, "own_threshold", [scale.back(value) for value in own])
-    if cuts.max() <= rows.scores.min():
+    if cut <= scale.forward(new if len(new) else scores).min():
         _warn_of_one_answer(goal)
     if groups is not None and np.isnan(own).any():
         warn(
@@ -210,14 +212,16 @@ def _read_new(y_score_new: Any, known: CalibrationRows, positive: int) -> np.nda
     return of_class(reduced, positive, known.score_type)
 
 
-def _for_same_site(rows: Rows, goal: Goal) -> float:
-    cut = goal.at_one_site(rows, goal.confidence)
-    if cut == np.inf:
-        raise ValueError(
-            f"No threshold is shown to give {goal} on these {len(rows.scores):,} rows. Lower the "
-            "target or the confidence, or add rows."
-        )
-    return -np.inf if np.isnan(cut) else cut
+def _sort(
+    known: CalibrationRows, scores: np.ndarray, events: np.ndarray
+) -> tuple[Rows, list[Rows]]:
+    """All the rows, and those of each site."""
+    weights = known.shares * known.sizes[known.codes]  # a site weighs as much as its evidence
+    order = np.argsort(-scores, kind="stable")
+    pooled = Rows(scores, events.astype(float), weights, known.units).take(order)
+    ends = np.cumsum(np.bincount(known.codes))[:-1]
+    by_site = np.split(np.argsort(known.codes[order], kind="stable"), ends)
+    return pooled, [pooled.take(positions) for positions in by_site]
 
 
 def _measure(site: Rows, cut: float, mirrored: bool) -> dict[str, float]:
@@ -232,7 +236,7 @@ def _measure(site: Rows, cut: float, mirrored: bool) -> dict[str, float]:
 
 def _warn_of_one_answer(goal: Goal) -> None:
     warn(
-        f"The threshold for {goal} calls every known row "
+        f"The threshold for {goal} calls every given row "
         f"{'negative' if goal.is_mirrored else 'positive'}, so it decides nothing. "
         + (
             "Lower the target or the confidence, or add rows."

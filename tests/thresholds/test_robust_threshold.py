@@ -17,7 +17,7 @@ from skunderspec.exceptions import EnvironmentWarning
 from skunderspec.thresholds import _one_site, highest_confidence, robust_threshold
 
 TARGETS = {"sensitivity": 0.9, "specificity": 0.9, "ppv": 0.6, "npv": 0.9}
-ONE_ANSWER = pytest.mark.filterwarnings("ignore:The threshold for .* calls every known row")
+ONE_ANSWER = pytest.mark.filterwarnings("ignore:The threshold for .* calls every given row")
 
 
 def draw(n_sites=9, n_rows=300, seed=0):
@@ -92,7 +92,7 @@ def test_new_sites_reach_the_target_as_often_as_promised(n_rows):
     assert 0.78 <= met <= (0.9 if n_rows == 300 else 1)
 
 
-@pytest.mark.parametrize(("metric", "n_new"), [("sensitivity", 300), ("specificity", 150)])
+@pytest.mark.parametrize(("metric", "n_new"), [("sensitivity", 300), ("specificity", 60)])
 def test_the_new_sites_scores_keep_the_promise_and_cost_less(metric, n_new):
     """Sites differ in their patients alone, and the scores are the true log odds."""
     grid, met, price = stats.norm.ppf(np.linspace(0.001, 0.999, 500)), [], []
@@ -159,8 +159,17 @@ def test_a_site_with_no_event_does_not_count():
         threshold(y, scores, groups=sites, metric="ppv", target=0.5)
 
 
+def test_a_small_sites_threshold_is_too_high_as_often_as_too_low():
+    y, scores, _ = draw(1, 6000)
+    sites = np.empty(6000, dtype=int)
+    for rows, size in (y, 3), (~y, 7):
+        sites[rows] = np.arange(rows.sum()) // size % (y.sum() // 3)
+    own = robust_threshold(y, scores, groups=sites).table["own_threshold"]
+    assert own.median() == pytest.approx(np.quantile(scores[y], 0.1), abs=0.1)
+
+
 def test_one_event_promises_nothing_but_flagging_all():
-    with pytest.warns(UserWarning, match="calls every known row positive"):
+    with pytest.warns(UserWarning, match="calls every given row positive"):
         assert threshold([0, 0, 0, 1], [0.1, 0.2, 0.3, 0.9]) == -np.inf
 
 
@@ -231,7 +240,10 @@ def test_the_positive_class_may_be_named_in_any_way():
         ({"y": np.ones(len(Y))}, "only one class"),
         ({"y": SITES % 3, "scores": np.eye(3)[SITES % 3]}, "Only binary"),
         ({"y_score_new": SCORES}, "no groups"),
-        ({"groups": SITES, "y_score_new": [0.4]}, "unlabeled rows are too few"),
+        (
+            {"groups": SITES, "y_score_new": SCORES - 9, "metric": "ppv", "target": 0.6},
+            "No threshold gives 60% PPV with 90% confidence at the new site",
+        ),
         ({"groups": np.arange(len(Y))}, "looks like a row id"),
         ({"metric": "ppv", "target": 0.9999}, "No threshold is shown to give 99.99% PPV"),
     ],

@@ -127,6 +127,13 @@ def test_near_copies_count_once_without_being_named():
     assert copied == pytest.approx(once, abs=1e-3)
 
 
+def test_sites_that_lie_far_apart_are_no_copies():
+    rows = np.c_[X, np.random.default_rng(0).normal(size=(10, 200))[SITES]]
+    model = ModelAdapter(lambda rows: MODEL.predict_proba(rows[:, :3]), classes=[False, True])
+    fitted = RobustThresholdClassifier(model).fit(rows, Y, groups=SITES)
+    assert fitted.threshold_ == robust_threshold(Y, P, groups=SITES).threshold
+
+
 def test_containers_and_site_labels_change_nothing():
     expected = RobustThresholdClassifier(LogisticRegression()).fit(X, Y, groups=SITES).predict(X)
     names = pd.Series(np.array(list("abcdefghij"))[SITES], index=np.arange(len(Y))[::-1])
@@ -172,3 +179,8 @@ def test_lost_groups_and_a_model_that_would_be_retrained_are_refused():
         search.fit(X, Y, groups=SITES)
     with pytest.raises(ValueError, match="FrozenEstimator"):
         RobustThresholdClassifier(MODEL).fit(X, Y)
+
+
+def test_too_few_sites_are_refused_before_any_training():
+    with pytest.raises(ValueError, match=r"Pass confidence=0\.75"):
+        RobustThresholdClassifier(LogisticRegression(C=-1)).fit(X, Y, groups=SITES % 3)
