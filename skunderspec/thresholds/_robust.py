@@ -151,9 +151,8 @@ def robust_threshold(
     new = np.empty(0) if y_score_new is None else _read_new(y_score_new, known, positive)
 
     scale = Scale(np.r_[scores, new], known.score_type == "probability", goal.is_mirrored)
-    pooled, sites = _sort(
-        known, scale.forward(scores), (known.labels == positive) != goal.is_mirrored
-    )
+    events = (known.labels == positive) != goal.is_mirrored
+    pooled, sites = _by_site(known, scale.forward(scores), events)
     own = _sites.own_thresholds(sites, pooled, goal)
     if groups is None:
         where, cut = "for new rows of the same site", _sites.for_same_site(pooled, goal)
@@ -162,11 +161,7 @@ def robust_threshold(
         where, cut = "at a new site", _sites.for_any_site(own, goal)
         cuts = np.full(len(sites), cut)
     else:
-        where, ones = "at this new site", np.ones(len(new))
-        units = _copies.units_of_rows(None, clusters_new, new)
-        unlabeled = Rows(scale.forward(new), ones, ones, units).take(
-            np.argsort(-scale.forward(new))
-        )
+        where, unlabeled = "at this new site", _unlabeled(scale.forward(new), clusters_new)
         cut, cuts = _sites.for_this_site(own, sites, pooled, unlabeled, goal)
 
     table = pd.DataFrame(
@@ -212,7 +207,7 @@ def _read_new(y_score_new: Any, known: CalibrationRows, positive: int) -> np.nda
     return of_class(reduced, positive, known.score_type)
 
 
-def _sort(
+def _by_site(
     known: CalibrationRows, scores: np.ndarray, events: np.ndarray
 ) -> tuple[Rows, list[Rows]]:
     """All the rows, and those of each site."""
@@ -222,6 +217,12 @@ def _sort(
     ends = np.cumsum(np.bincount(known.codes))[:-1]
     by_site = np.split(np.argsort(known.codes[order], kind="stable"), ends)
     return pooled, [pooled.take(positions) for positions in by_site]
+
+
+def _unlabeled(scores: np.ndarray, clusters: Any) -> Rows:
+    unknown, weights = np.full(len(scores), np.nan), np.ones(len(scores))
+    units = _copies.units_of_rows(None, clusters, unknown)
+    return Rows(scores, unknown, weights, units).take(np.argsort(-scores))
 
 
 def _measure(site: Rows, cut: float, mirrored: bool) -> dict[str, float]:
