@@ -14,7 +14,8 @@ from skunderspec.diversity._algorithm import make_objective
 from skunderspec.diversity._cues import Finding
 from skunderspec.diversity._manifold import fit_manifold
 from skunderspec.diversity._members import Members
-from skunderspec.diversity._plan import MemberPlan, Request, make_plan
+from skunderspec.diversity._plan import MemberPlan, make_plan
+from skunderspec.diversity._request import Request
 from skunderspec.diversity._sample import RowSample
 from skunderspec.diversity._task import MemberTask, unconstrained
 from skunderspec.diversity._unlabeled import Unlabeled

@@ -207,7 +207,7 @@ def train_members(
     masks = earlier_masks if plan.fine_tune else None
     if masks is None:
         task.train(networks, objective, "diversity", share)
-    if masks is None and task.statistics is not None:
+    if masks is None and task.statistics is not None and plan.independence != "reweighting":
         masks = find_masks(plan, task, networks, plan.per_row_masks)
     if masks is not None and plan.fine_tune:
         masks.train(task, networks, [[member] for member in range(len(networks))], "fine-tuning")

@@ -10,8 +10,8 @@ import pandas as pd
 from skunderspec._evidence import Check, checks_table
 from skunderspec._parameters import check_parameter, integer
 from skunderspec._saving import Saved
-from skunderspec.diversity._comparison import Comparison
 from skunderspec.diversity._features import Features
+from skunderspec.shortcuts._comparison import Comparison
 
 _N_NAMED, _N_PRINTED, _N_EXAMPLES = 3, 12, 12
 

@@ -40,22 +40,34 @@ from skunderspec._validation import (
     find_classes,
 )
 from skunderspec.diversity._algorithm import Masks, distill
-from skunderspec.diversity._comparison import Comparison
-from skunderspec.diversity._cues import MAX_MEMBERS, Cues
+from skunderspec.diversity._cues import Cues
 from skunderspec.diversity._diagnosis import Diagnosis, assess, input_names
 from skunderspec.diversity._features import Features
 from skunderspec.diversity._manifold import MANIFOLD
 from skunderspec.diversity._member_classifier import MemberClassifier
 from skunderspec.diversity._members import Members, class_probabilities
 from skunderspec.diversity._migrations import migrate_ensemble
-from skunderspec.diversity._plan import Request
-from skunderspec.diversity._selection import SCORING, Judge, choose, most_telling_rows
-from skunderspec.diversity._side_inputs import FEATURE_GROUPS, check_other_rows, unwrap
+from skunderspec.diversity._request import MAX_MEMBERS, Request
+from skunderspec.diversity._selection import (
+    SCORING,
+    Judge,
+    choose,
+    choose_without_labels,
+    most_telling_rows,
+)
+from skunderspec.diversity._side_inputs import (
+    FEATURE_GROUPS,
+    SideInputs,
+    check_other_rows,
+    unwrap,
+    usable_sites,
+)
 from skunderspec.diversity._stacks import NO_GRADIENTS
 from skunderspec.diversity._stages import Fit, run_stages
 from skunderspec.diversity._task import MemberTask
 from skunderspec.diversity._unlabeled import unseen_rows
 from skunderspec.diversity._warnings import warn_if_out_of_domain
+from skunderspec.shortcuts._comparison import Comparison
 
 
 class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
@@ -87,11 +99,13 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         batches of X unscaled and in their own shape, and returns one logit per class, or a single
         one for two classes. It is copied, never trained in place. Give a class its arguments with
         ``set_params(module__width=32)``.
-    independence : {"auto", "support", "cosine", "prediction"}, default="auto"
+    independence : {"auto", "support", "cosine", "prediction", "reweighting"}, default="auto"
         What keeps members apart. "support": they rely on unrelated groups of inputs. "cosine":
         their input gradients are orthogonal, as in the paper. "prediction": their predictions on
-        ``X_unlabeled`` are independent. "auto" takes the kind whose cues held-out rows bear
-        out best, or "cosine" if it finds none. Token ids, mappings and Datasets need "prediction".
+        ``X_unlabeled`` are independent. "reweighting": the rows are weighted so that a shortcut
+        tells nothing, and one member learns the label and another the shortcut. "auto" takes the
+        kind whose cues held-out rows bear out best, or "cosine" if it finds none. Token ids,
+        mappings and Datasets need "prediction".
     independence_weight : float or "auto", default="auto"
         The weight of that penalty. "auto" is 1 for "prediction", 10 for "cosine" between linear
         members, and 100 otherwise.
@@ -108,7 +122,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         projects the gradients and asks that the projections be independent.
     fine_tune : bool, default=True
         Finish by training each member without penalties on its own inputs. Members under
-        "prediction" have no inputs of their own, and skip this.
+        "prediction" or "reweighting" have no inputs of their own, and skip this.
     per_row_masks : bool, default=False
         Divide the inputs among the members anew in each row, as the paper does. Try it with a
         ``module`` that can follow a cue from place to place. Otherwise one division for all
@@ -120,6 +134,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     alpha : float or "auto", default="auto"
         Each member's mean loss gets ``alpha / 2`` times the sum of its squared weights and
         biases. "auto" is 0.001, or 0 for a large ``module``, which is taken to be pretrained.
+        Under "reweighting" it is higher if the heavy rows are few beside the features.
     batch_size : int or "auto", default="auto"
         Rows per step. "auto" is 256, or as few as 32 for a large ``module``.
     learning_rate_init : float or "auto", default="auto"
@@ -170,7 +185,8 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     baseline_ : MemberClassifier
         The same network, trained with no constraint.
     best_estimator_ : MemberClassifier
-        Only after a fit with ``X_val``: what :meth:`distill` chose. It then makes the predictions.
+        What :meth:`distill` chose in a fit with ``X_val``, or else the member that the sites
+        single out. If there is one, it makes the predictions.
     history_ : list of dict
         The stage, the step and the mean of each loss term, every 25 steps.
     n_iter_ : int
@@ -205,12 +221,12 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     """
 
     __metadata_request__fit: ClassVar = dict.fromkeys(
-        ("X_unlabeled", "X_val", "y_val", "validation_data", "clusters"), True
+        ("X_unlabeled", "X_val", "y_val", "validation_data", "groups", "clusters"), True
     )
     _rules: ClassVar[dict[str, Rule]] = {
         **NETWORK_RULES,
         "n_estimators": AUTO | integer(1, MAX_MEMBERS),
-        "independence": one_of("auto", "support", "cosine", "prediction"),
+        "independence": one_of("auto", "support", "cosine", "prediction", "reweighting"),
         "independence_weight": AUTO | number(0),
         "manifold": MANIFOLD,
         "manifold_weight": AUTO | number(0),
@@ -294,6 +310,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         y: ArrayLike,
         sample_weight: ArrayLike | None = None,
         *,
+        groups: ArrayLike | None = None,
         clusters: ArrayLike | None = None,
         X_unlabeled: Any = None,
         X_val: Any = None,
@@ -314,6 +331,9 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             Their labels.
         sample_weight : array-like of shape (n_samples,), default=None
             The weight of each row in the loss. A row of weight 0 is left out.
+        groups : array-like of shape (n_samples,), default=None
+            The site of each row. If the sites show a shortcut, the member that does without it
+            becomes ``best_estimator_``. Groups of fewer than 5 rows on average are ignored.
         clusters : array-like of shape (n_samples,), default=None
             The patient or slide of each row. The search for cues never splits one between its
             training and held-out rows, and counts it once. It finds near copies by itself.
@@ -351,23 +371,29 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             self._features.refuse_new_columns(X, weights, getattr(self, "feature_names_in_", None))
         if clusters is not None:
             clusters = encode_groups(clusters, len(codes), "clusters").codes
-        X_unlabeled = self._check_unlabeled(X_unlabeled, is_warm)
-        if (X_val is None) != (y_val is None):
-            raise ValueError("Only one of X_val and y_val was given. Pass both, or neither.")
-        judge = None if X_val is None else self._judge(X_val, y_val)
+        side = SideInputs(
+            self._check_unlabeled(X_unlabeled, is_warm),
+            usable_sites(groups, weights),
+            clusters,
+            getattr(self, "feature_names_in_", None),
+            self.random_state,
+        )
+        judge = self._judge(X_val, y_val)
 
         trainer = self._trainer()
         with trainer.isolated():
             earlier = (self._fit, self.baseline_._network, self.cues_) if is_warm else None
             schedule = self._fit.schedule if is_warm else None
-            task = self._task(trainer, X, codes, weights, schedule, validation_data)
+            task = self._task(trainer, X, codes, weights, schedule, validation_data, clusters)
             fit, baseline, self.cues_ = run_stages(
-                request, task, self._features, X_unlabeled, clusters, self.device, earlier
+                request, task, self._features, side, self.device, earlier
             )
             self._keep(fit, baseline)
             self.__dict__.pop("best_estimator_", None)
             if judge is not None:
                 self.best_estimator_ = self._choose(judge, task)
+            elif fit.shown_by == "sites" and fit.plan.stable_member is not None:
+                self.best_estimator_ = self.select()
         self._record(trainer)
         return self
 
@@ -395,13 +421,21 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         weights: np.ndarray,
         earlier: Schedule | None,
         own_rows: Any = None,
+        clusters: np.ndarray | None = None,
     ) -> MemberTask:
         validation = None
         if own_rows is not None:
             validation = self._labelled(*unpack_validation_data(own_rows)[:2], "validation_data")
         statistics = self._features.statistics if self._features else None
         return MemberTask.prepare(
-            trainer, X, y, weights, statistics, validation=validation, earlier=earlier
+            trainer,
+            X,
+            y,
+            weights,
+            statistics,
+            validation=validation,
+            clusters=clusters,
+            earlier=earlier,
         )
 
     def _keep(self, fit: Fit, baseline: Members) -> None:
@@ -511,8 +545,8 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
 
     def select(
         self,
-        X_val: Any,
-        y_val: ArrayLike,
+        X_val: Any = None,
+        y_val: ArrayLike | None = None,
         *,
         scoring: str | Callable[..., float] | None = None,
         sample_weight_val: ArrayLike | None = None,
@@ -520,14 +554,17 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
     ) -> MemberClassifier:
         """Pick the best of the members and the baseline, which wins a tie.
 
+        With no labels, this is the member that does without a shortcut that the fit's sites or
+        unlabeled rows show. If they single out none, it warns and gives the baseline.
+
         If the unlabeled rows of the fit showed no shift (``cues_.shows_no_shift``) and there is
         no ``scoring``, a member must be more accurate than the baseline by more than luck.
 
         Parameters
         ----------
-        X_val : array-like or sparse matrix of shape (n_val, n_features)
+        X_val : array-like or sparse matrix of shape (n_val, n_features), default=None
             Rows from the target environment. :meth:`rows_to_label` helps to choose them.
-        y_val : array-like of shape (n_val,)
+        y_val : array-like of shape (n_val,), default=None
             Their labels.
         scoring : str or callable, default=None
             Any scikit-learn scoring. The default is accuracy, or the AUC if no model is clearly
@@ -543,7 +580,11 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             A fitted classifier. The ensemble is left as it was.
         """
         check_is_fitted(self)
-        return self._choose(self._judge(X_val, y_val, scoring, sample_weight_val, clusters))
+        if judge := self._judge(X_val, y_val, scoring, sample_weight_val, clusters):
+            return self._choose(judge)
+        index, baseline = self._fit.plan.stable_member, self._baseline()
+        member = None if index is None else self.member(index)
+        return choose_without_labels(baseline, member, self._fit.shown_by is not None)
 
     def distill(
         self,
@@ -585,6 +626,8 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             A fitted classifier. The ensemble is left as it was.
         """
         X, judge = self._check(X), self._judge(X_val, y_val, scoring, sample_weight_val, clusters)
+        if judge is None:
+            raise ValueError("distill needs X_val and y_val. Without labels, use select().")
         codes = encode_labels(y, self.classes_, X.shape[0])
         weights, trainer = check_sample_weight(sample_weight, X.shape[0]), self._trainer().trial()
         with trainer.isolated():
@@ -594,12 +637,16 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         masks = self._fit.masks
         return choose(
             judge,
-            MemberClassifier._from(self, self.baseline_._network, ()),
+            self._baseline(),
             [self.member(m) for m in range(self.n_estimators_)],
             class_shares=self._fit.class_shares,
             needs_proof=self.cues_ is not None and self.cues_.shows_no_shift,
             distill=partial(self._distilled, masks, task) if task and masks else None,
         )
+
+    def _baseline(self) -> MemberClassifier:
+        """On the ensemble's present device."""
+        return MemberClassifier._from(self, self.baseline_._network, ())
 
     def _distilled(self, masks: Masks, task: MemberTask, judge: Judge) -> MemberClassifier:
         def score(network: Members) -> tuple[float, ...]:
@@ -714,8 +761,14 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
 
     def _judge(
         self, X_val: Any, y_val: Any, scoring: Any = None, weights: Any = None, clusters: Any = None
-    ) -> Judge:
+    ) -> Judge | None:
         check_parameter("scoring", scoring, SCORING)
+        if all(given is None for given in (X_val, y_val, scoring, weights, clusters)):
+            return None
+        if X_val is None or y_val is None:
+            raise ValueError(
+                "Scoring the members takes rows and their labels. Pass both X_val and y_val."
+            )
         X, y = self._labelled(X_val, y_val)
         weights, units = (
             check_sample_weight(weights, len(y)),

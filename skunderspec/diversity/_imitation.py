@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from skunderspec._nn.batching import Batch
-from skunderspec.diversity._cues import CueReader
 from skunderspec.diversity._stacks import Networks
 from skunderspec.diversity._task import MemberTask
 from skunderspec.diversity._unlabeled import Unlabeled
 from skunderspec.losses import PredictionIndependenceLoss
 from skunderspec.losses._diversity import log_probabilities
+from skunderspec.shortcuts._recombination import CueReader
 
 # The labels pull a member from a weak cue back to the shortcut, so the cue must outweigh them.
 _IMITATION_WEIGHT = 3

@@ -1,67 +1,19 @@
 """The second stage of a fit: from the user's wishes and the cues found to one plan."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
 
 import numpy as np
-from sklearn.frozen import FrozenEstimator
 
 from skunderspec._nn.scaling import Scaling
 from skunderspec._nn.settings import resolve
 from skunderspec._saving import stored
-from skunderspec.diversity._cues import MAX_FEATURES, CueReader, Finding, Grouping
+from skunderspec.diversity._cues import Finding, Grouping
+from skunderspec.diversity._request import Request
 from skunderspec.diversity._sample import RowSample
 from skunderspec.diversity._task import MemberTask, is_linear
+from skunderspec.shortcuts._recombination import CueReader
 
 MAX_AUTO_MEMBERS = 12
-
-
-@dataclass(frozen=True)
-class Request:
-    """The estimator's parameters of these names, "auto" included."""
-
-    n_estimators: Any
-    independence: str
-    independence_weight: Any
-    manifold: Any
-    manifold_weight: Any
-    manifold_constraint: str
-    fine_tune: bool
-    per_row_masks: bool
-
-    @classmethod
-    def of(cls, parameters: Mapping[str, Any]) -> Self:
-        return cls(*(parameters[field.name] for field in fields(cls)))
-
-    @property
-    def keeps_columns(self) -> bool:
-        """A frozen projector knows only the columns of X, and so rules out another basis."""
-        return isinstance(self.manifold, FrozenEstimator)
-
-    def refuse_too_wide(self, n_features: int, feature_groups: Any) -> None:
-        if self.independence == "support" and feature_groups is None and n_features > MAX_FEATURES:
-            raise ValueError(
-                f"independence='support' looks for groups among at most {MAX_FEATURES:,} "
-                f"features, and X has {n_features:,}. Name the groups with feature_groups, or use "
-                "independence='cosine'."
-            )
-
-    def refuse_gradients(self, feature_groups: Any) -> None:
-        """For inputs that only a module can read."""
-        has_manifold = self.manifold is not None
-        for name, needs_gradients in {
-            f"independence={self.independence!r}": self.independence in ("support", "cosine"),
-            "manifold_weight": has_manifold and self.manifold_weight not in ("auto", 0),
-            "manifold_constraint='hard'": has_manifold and self.manifold_constraint == "hard",
-            "per_row_masks": self.per_row_masks,
-            "feature_groups": feature_groups is not None,
-        }.items():
-            if needs_gradients:
-                raise ValueError(
-                    f"{name} needs gradients with respect to X, which token ids, mappings and "
-                    "Datasets lack. Leave it at its default, or pass an array of floats."
-                )
 
 
 @stored("member plan")
@@ -79,6 +31,7 @@ class MemberPlan:
     reader: CueReader | None = None  # of the cues that the members imitate
     fine_tune: bool = True
     per_row_masks: bool = False
+    stable_member: int | None = None  # the one that does without a shortcut that is shown
 
     @property
     def constrained(self) -> slice | np.ndarray:
@@ -95,7 +48,7 @@ class MemberPlan:
             self,
             independence_weight=resolve(request.independence_weight, self.independence_weight),
             manifold_weight=manifold_weight if is_soft else 0.0,
-            fine_tune=request.fine_tune and self.independence != "prediction",
+            fine_tune=request.fine_tune and self.independence in ("support", "cosine"),
             per_row_masks=request.per_row_masks,
         )
 
@@ -115,12 +68,11 @@ class MemberPlan:
 def make_plan(
     request: Request, task: MemberTask, sample: RowSample | None, found: Finding
 ) -> MemberPlan:
-    by_groups = "support" if found.source else "cosine"
-    independence = resolve(
-        request.independence, "prediction" if found.reader or sample is None else by_groups
-    )
+    by_source = {None: "cosine", "recombination": "prediction", "reweighting": "reweighting"}
+    suited = "prediction" if sample is None else by_source.get(found.source, "support")
+    independence = resolve(request.independence, suited)
     n_members = resolve(request.n_estimators, found.n_cues if found.source else 0)
-    if not n_members and sample is not None and independence != "prediction":
+    if not n_members and sample is not None and independence in ("support", "cosine"):
         # The paper's number for two classes. Each further class adds a logit that can differ.
         wanted = sample.dimension * (task.n_classes - 1)
         n_members = max(2, min(wanted, sample.X.shape[1], MAX_AUTO_MEMBERS))
@@ -128,7 +80,9 @@ def make_plan(
 
     # Hidden layers find many ways around the cosine, so they need both penalties to be strong.
     cosine = (10.0, 0.01) if is_linear(task.settings) else (100.0, 1.0)
-    weights = {"support": (100.0, 0.01), "prediction": (1.0, 0.0), "cosine": cosine}[independence]
+    weights = {"support": (100.0, 0.01), "prediction": (1.0, 0.0), "cosine": cosine}.get(
+        independence, (0.0, 0.0)
+    )
     if found.source == "components":  # which span nothing but the data's principal subspace
         weights = weights[0], 0.0
 
@@ -138,10 +92,12 @@ def make_plan(
     elif grouping is not None and grouping.links is not None:
         grouping = None  # only groups that the user named bind the other kinds
     scaling, groups = found.unmixing or task.rows.scaling, grouping.labels if grouping else None
+    cues = np.arange(n_members) if first_groups is None else first_groups
+    stable = next((m for m, cue in enumerate(cues) if cue == found.stable_cue), None)
     plan = MemberPlan(
         independence, n_members, *weights, scaling, groups, first_groups, found.reader
     )
-    return plan.overruled_by(request)
+    return replace(plan, stable_member=stable).overruled_by(request)
 
 
 def _share_out(

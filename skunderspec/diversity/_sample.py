@@ -26,6 +26,7 @@ class RowSample:
 
     X: Matrix
     y: np.ndarray
+    n_classes: int
     units: np.ndarray  # shared by the rows of a cluster, and by near copies
     unlabeled: Matrix | None  # the reserved rows first
     n_reserved: int
@@ -50,7 +51,9 @@ class RowSample:
             n_reserved = len(unlabeled.reserved)
         X, y = _scaled(rows.X, index, scaling, keep_sparse), rows.columns["y"][index]
         units = find_units(X, None if clusters is None else clusters[index], y=y)
-        return cls(X, y, units, others, n_reserved, index, scaling, draw_seed(generator))
+        return cls(
+            X, y, task.n_classes, units, others, n_reserved, index, scaling, draw_seed(generator)
+        )
 
     @property
     def origin(self) -> np.ndarray:
@@ -66,7 +69,8 @@ class RowSample:
 
     def pooled(self) -> Matrix:
         """Labelled and unlabeled rows together: the data whose manifold is learnt."""
-        return self.X if self.unlabeled is None else stack_rows(self.X, self.unlabeled)
+        stack = sparse.vstack if sparse.issparse(self.X) else np.vstack
+        return self.X if self.unlabeled is None else stack([self.X, self.unlabeled])
 
     @cached_property
     def dimension(self) -> int:
@@ -74,10 +78,6 @@ class RowSample:
         if len(self.index) < 3:
             return 1
         return max(1, round(intrinsic_dimension(self.pooled(), random_state=self.seed)))
-
-
-def stack_rows(first: Matrix, second: Matrix) -> Matrix:
-    return (sparse.vstack if sparse.issparse(first) else np.vstack)([first, second])
 
 
 def _scaled(X: Matrix, index: np.ndarray, scaling: Scaling, keep_sparse: bool) -> Matrix:

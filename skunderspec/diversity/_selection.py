@@ -143,6 +143,29 @@ def choose(
     return models[best]._chosen_by(checks)
 
 
+def choose_without_labels(
+    baseline: MemberClassifier, member: MemberClassifier | None, is_shown: bool
+) -> MemberClassifier:
+    """The ``member`` that does without a shortcut, if there is one."""
+    checks = [Check.at_least("the sites or the unlabeled rows show a shortcut", is_shown, 1)]
+    name = "a member does without it"
+    checks.append(
+        Check.at_least(name, member is not None, 1) if is_shown else Check.not_reached(name)
+    )
+    if member is None:
+        reason = (
+            "No member does without the shortcut that was found: fit with independence='auto'."
+            if is_shown
+            else "That takes rows in which a cue fails, and groups or X_unlabeled in fit to show "
+            "that it is unstable: see cues_.checks."
+        )
+        warn(
+            f"Nothing singles out a member, so the baseline is kept. {reason} A few labelled rows "
+            "of the target can choose, as select(X_val, y_val)."
+        )
+    return (member or baseline)._chosen_by(checks)
+
+
 def most_telling_rows(probabilities: np.ndarray, n_rows: int) -> np.ndarray:
     """Pick rows one by one, so that every pair of models is told apart by many of them.
 

@@ -1,6 +1,6 @@
-"""Checks of what an ensemble takes beside X and y: other rows, and groups of features."""
+"""Checks of what an ensemble takes beside X and y: other rows, sites, and groups of features."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -9,6 +9,10 @@ from skunderspec._nn.estimator import check_fitted_inputs
 from skunderspec._nn.inputs import Matrix
 from skunderspec._nn.scale_warning import pipeline_hint
 from skunderspec._parameters import NONE, Rule
+from skunderspec._rows import count_rows
+from skunderspec._validation import MAX_ENVIRONMENTS, Environments, check_groups, encode_groups
+from skunderspec._warn import warn
+from skunderspec.exceptions import EnvironmentWarning
 
 FEATURE_GROUPS = NONE | Rule(
     "an array of integers with each feature's group, or -1 for a feature that all members share",
@@ -16,6 +20,31 @@ FEATURE_GROUPS = NONE | Rule(
         np.ndim(value) > 0 and np.asarray(value).dtype.kind in "iu" and np.min(value) >= -1
     ),
 )
+
+
+class SideInputs(NamedTuple):
+    """What a fit was told beside X, y and the weights, after its checks."""
+
+    X_unlabeled: Matrix | None = None
+    sites: Environments | None = None
+    clusters: np.ndarray | None = None
+    feature_names: Any = None
+    random_state: Any = None
+
+
+def usable_sites(groups: Any, weights: np.ndarray) -> Environments | None:
+    """A search may pass on the patients that it splits by, so such groups are no error."""
+    if groups is None:
+        return None
+    try:
+        n_sites = len(encode_groups(groups, len(weights)).names)
+    except ValueError as error:
+        if count_rows(groups) != len(weights):
+            raise
+        warn(f"{error} Until then, the ensemble does without the sites.", EnvironmentWarning)
+        return None
+    is_usable = 1 < n_sites <= min(len(weights) / 5, MAX_ENVIRONMENTS)
+    return check_groups(groups, weights) if is_usable else None
 
 
 def unwrap(value: Any) -> Any:

@@ -6,18 +6,19 @@ from typing import Any
 import numpy as np
 
 from skunderspec._evidence import sample_rows
-from skunderspec._nn.inputs import Matrix
 from skunderspec._nn.schedule import Schedule
 from skunderspec._saving import stored
 from skunderspec.diversity._algorithm import Masks, make_objective, train_baseline, train_members
 from skunderspec.diversity._combination import Combination, fit_combination
-from skunderspec.diversity._cues import Cues, find_cues
+from skunderspec.diversity._cues import Cues, Removal, find_cues
 from skunderspec.diversity._features import Features
 from skunderspec.diversity._imitation import PredictionIndependence
 from skunderspec.diversity._manifold import fit_manifold
 from skunderspec.diversity._members import Members, class_probabilities
-from skunderspec.diversity._plan import MemberPlan, Request, make_plan
+from skunderspec.diversity._plan import MemberPlan, make_plan
+from skunderspec.diversity._request import Request
 from skunderspec.diversity._sample import RowSample
+from skunderspec.diversity._side_inputs import SideInputs
 from skunderspec.diversity._task import MemberTask
 from skunderspec.diversity._unlabeled import Unlabeled
 from skunderspec.diversity._warnings import warn_if_untrained
@@ -36,35 +37,39 @@ class Fit:
     combination: Combination
     seen: np.ndarray  # fingerprints of the unlabeled rows that the members were fitted on
     class_shares: np.ndarray | None = None
+    shown_by: str | None = None  # what shows a shortcut: "sites" or "target"
 
 
 def run_stages(
     request: Request,
     task: MemberTask,
     features: Features | None,
-    X_unlabeled: Matrix | None,
-    clusters: np.ndarray | None,
+    side: SideInputs,
     device: Any,
     earlier: tuple[Fit, Members, Cues | None] | None,
 ) -> tuple[Fit, Members, Cues | None]:
     """The fit, the baseline and the cues. A warm start continues those of an ``earlier`` call."""
     last, baseline, cues = earlier or (None, None, None)
     seen, unlabeled = last.seen if last else np.zeros(0, dtype=np.int64), None
-    if X_unlabeled is not None:
-        unlabeled = Unlabeled.split(X_unlabeled, task.trainer.generator, seen)
-    sample = RowSample.draw(task, unlabeled, clusters)
+    if side.X_unlabeled is not None:
+        unlabeled = Unlabeled.split(side.X_unlabeled, task.trainer.generator, seen)
+    sample = RowSample.draw(task, unlabeled, side.clusters)
+    is_searched = last is None or side.sites or last.plan.independence == "reweighting"
+    removal = Removal.search(task, sample, side) if sample and is_searched else None
+    if last is not None:
+        _refuse_other_cues(last, removal)
     baseline = train_baseline(task, baseline)
 
     if last is None:
         groups = features.group_labels if features else None
-        found, cues = find_cues(
-            task, sample, unlabeled, request.independence, groups, request.keeps_columns
-        )
-        plan = make_plan(request, task, sample, found)
+        found, cues = find_cues(request, task, sample, unlabeled, groups, removal)
+        plan, shown_by = make_plan(request, task, sample, found), removal and removal.shown_by
     else:
-        plan = last.plan.continued(request)
+        plan, shown_by = last.plan.continued(request), last.shown_by
 
-    task = task.with_scaling(plan.scaling)
+    rows, schedule, task = task.rows, task.schedule, task.with_scaling(plan.scaling)
+    if plan.independence == "reweighting" and removal is not None:
+        task = removal.reweighted(task, plan.n_members)
     of_predictions = None
     if plan.independence == "prediction" and unlabeled is not None:
         of_predictions = PredictionIndependence.on(task, unlabeled, plan.reader)
@@ -75,11 +80,25 @@ def run_stages(
     start = (last.members, last.masks) if last else (None, None)
     members, masks = train_members(plan, task, objective, *start)
 
-    rows = task.rows
     index = rows.index[sample_rows(len(rows), _MAX_ROWS if features else _MAX_COSTLY_ROWS)]
     y, weights = rows.columns["y"][index], rows.columns["weight"][index]
     own, plain = (networks.logits(rows.X[index], device) for networks in (members, baseline))
     warn_if_untrained(class_probabilities(own), class_probabilities(plain), y, weights, cues)
     combination = fit_combination(own, plain[0], y, weights)
     class_shares = np.bincount(y, weights, task.n_classes) / weights.sum()
-    return Fit(plan, task.schedule, members, masks, combination, seen, class_shares), baseline, cues
+    return (
+        Fit(plan, schedule, members, masks, combination, seen, class_shares, shown_by),
+        baseline,
+        cues,
+    )
+
+
+def _refuse_other_cues(last: Fit, removal: Removal | None) -> None:
+    """A warm start keeps the members' cues, so the new rows must not call for others."""
+    if removal and removal.shown_by == "sites" and not last.shown_by:
+        change = "showed no shortcut, and these sites do"
+    elif last.plan.independence == "reweighting" and not (removal and removal.cues):
+        change = "reweighted its rows against a cue that these rows do not show"
+    else:
+        return
+    raise ValueError(f"warm_start=True continues a fit that {change}. Set warm_start=False.")

@@ -28,8 +28,12 @@ MIN_STEPS = 300
 
 
 def fit_terms(logits: Tensor, batch: Batch) -> dict[str, Tensor]:
-    """The log loss of logits (M, B, C), and their mean over members for scoring callbacks."""
-    labels, weights = batch["y"].expand(len(logits), -1), batch["weight"]
+    """The log loss of logits (M, B, C), and their mean over members for scoring callbacks.
+
+    A batch with "targets" (B, M) has a label of its own for each member.
+    """
+    labels = batch["targets"].T if "targets" in batch else batch["y"].expand(len(logits), -1)
+    weights = batch["weight"]
     if logits.shape[-1] == 1:
         targets = labels.to(logits.dtype)
         loss = functional.binary_cross_entropy_with_logits(logits.squeeze(-1), targets, weights)
@@ -62,6 +66,7 @@ class MemberTask:
         statistics: Scaling | None,
         *,
         validation: tuple[Matrix, np.ndarray] | None = None,
+        clusters: np.ndarray | None = None,
         earlier: Schedule | None = None,
     ) -> Self:
         """Call this, and use the result, inside ``trainer.isolated()``."""
@@ -78,7 +83,9 @@ class MemberTask:
             columns = {"y": y, "weight": np.ones(len(y))}
             held_out = replace(rows, X=X, index=np.arange(len(y)), columns=columns)
         elif settings.needs_validation:
-            rows, held_out = rows.split(settings.validation_fraction, trainer.generator, "y")
+            rows, held_out = rows.split(
+                settings.validation_fraction, trainer.generator, "y", clusters
+            )
         schedule = earlier or _default_schedule(settings, rows, module)
         return cls(trainer, rows, held_out, schedule.overruled_by(settings), statistics)
 
@@ -159,6 +166,8 @@ class MemberTask:
             return self.store(networks).logits(self.rows.X[index], self.rows.device)
 
         if (shifts := rare_class_shifts(logits_at, self.rows, self.n_classes)) is not None:
+            if (targets := self.rows.columns.get("targets")) is not None:
+                shifts *= (targets == targets[:, :1]).all(axis=0)[:, None]  # a cue is not so rare
             networks.shift(shifts)
         return self.store(networks)
 

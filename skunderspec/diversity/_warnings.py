@@ -4,9 +4,9 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from skunderspec._warn import warn
-from skunderspec.diversity._comparison import strengths
 from skunderspec.diversity._cues import Cues
 from skunderspec.exceptions import CollapseWarning
+from skunderspec.shortcuts._comparison import strengths
 
 _MIN_EXPLAINED = 0.01
 
@@ -41,7 +41,7 @@ def warn_if_out_of_domain(
     if cues is None:
         return
     found, expected = strengths(baseline, y), np.array([cues.plain_strength])
-    if len(members) == cues.n_cues:
+    if len(members) == cues.n_cues and cues.source != "reweighting":
         found = np.append(found, -np.sort(-strengths(members, y)))
         expected = np.append(expected, cues.strengths)
     if _falls_short(found, expected, len(y)):

@@ -12,9 +12,11 @@ from benchmarks._data import DATA, load_environments
 from benchmarks._shortcut_tasks import load_task
 from skunderspec import DiverseEnsembleClassifier
 from skunderspec.datasets import make_collages, make_confounded, make_redundant_cues
-from skunderspec.diversity._cues import _additive, _span
-from skunderspec.diversity._cues._additive import AdditiveModel, Ridge
+from skunderspec.diversity._cues import _span
 from skunderspec.diversity._cues._search import Finding, _best
+from skunderspec.shortcuts import _ridge
+from skunderspec.shortcuts._recombination import RecombinationModel
+from skunderspec.shortcuts._ridge import Ridge
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="needs the data folder")
@@ -77,7 +79,7 @@ def test_the_cues_reach_any_members_in_any_units(kind, monkeypatch):
     if kind != "module":
         X, unlabeled = sparse.csr_array(X), sparse.csr_array(unlabeled)
     if kind == "wide":
-        monkeypatch.setattr(_additive, "_MAX_FEATURES", 30)
+        monkeypatch.setattr(_ridge, "_MAX_FEATURES", 30)
     module = nn.Linear(40, 1) if kind == "module" else None
     fitted = ensemble(module=module, independence="prediction", learning_rate_init=0.03)
     assert best(fitted.fit(X, y, X_unlabeled=unlabeled), unlabeled, label) > 0.84
@@ -110,7 +112,7 @@ def test_the_ridge_leaves_each_row_out():
     rng = np.random.default_rng(0)
     X, targets = rng.normal(size=(30, 8)), rng.normal(size=(30, 2))
     X, targets = X - X.mean(axis=0), targets - targets.mean(axis=0)
-    model = ReferenceRidge(_additive._RIDGE * np.sum(X**2) / 30, fit_intercept=False)
+    model = ReferenceRidge(_ridge._RIDGE * np.sum(X**2) / 30, fit_intercept=False)
     naive = [
         model.fit(np.delete(X, i, 0), np.delete(targets, i, 0)).predict(X[[i]])[0]
         for i in range(30)
@@ -119,7 +121,7 @@ def test_the_ridge_leaves_each_row_out():
 
 
 def test_restarts_are_aligned_before_they_are_averaged():
-    model = AdditiveModel(None, np.arange(2), n_classes=2, n_cues=3)
+    model = RecombinationModel(None, np.arange(2), n_classes=2, n_cues=3)
     posterior = np.random.default_rng(0).dirichlet(np.full(8, 0.1), 50)
     rotated = posterior.reshape(-1, 2, 2, 2).transpose(0, 2, 3, 1).reshape(-1, 8)
     assert_allclose(model._aligned(rotated, posterior), posterior)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from skunderspec import DiverseEnsembleClassifier
 from skunderspec.datasets import make_redundant_cues
-from skunderspec.diversity._comparison import Comparison, largest_distinct_set
+from skunderspec.shortcuts._comparison import Comparison, largest_distinct_set
 
 
 @cache

@@ -49,10 +49,11 @@ def _independent_rotation(white: np.ndarray) -> np.ndarray:
 
     Components of one cue never settle among themselves, so there is no convergence to wait for.
     """
-    start = np.eye(white.shape[1], dtype=white.dtype)
+    # In single precision its orthogonalisation can break down, and mix all the components.
+    ica = FastICA(whiten=False, w_init=np.eye(white.shape[1]), max_iter=_ICA_STEPS)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        return FastICA(whiten=False, w_init=start, max_iter=_ICA_STEPS).fit(white).components_.T
+        return ica.fit(white.astype(np.float64)).components_.T.astype(white.dtype)
 
 
 def _magnitudes(components: np.ndarray, y: np.ndarray) -> np.ndarray:

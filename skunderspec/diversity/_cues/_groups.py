@@ -16,7 +16,6 @@ from scipy.sparse.linalg import eigsh
 from skunderspec._nn.inputs import Matrix, chunk_slices
 
 MAX_GROUPS = 32
-MAX_FEATURES = 50_000  # comparing every pair of features takes quadratic time
 _MAX_LINKS = 2**22
 # A cut through a larger share of a group's links than this would split a cue.
 _MAX_CUT = 0.05

@@ -1,5 +1,6 @@
 """What the search for cues found, as the user sees it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ _DESCRIPTIONS = {
     "columns": "in separate groups of columns",
     "components": "in separate groups of independent components",
     "recombination": "that come apart in the unlabeled rows",
+    "reweighting": "that come apart when the rows are reweighted",
 }
 _CHECKS = {
     "cues": "cues that predict held-out labels",
@@ -29,7 +31,7 @@ class Cues(Saved):
 
     Attributes
     ----------
-    source : {"columns", "components", "recombination", "feature_groups"} or None
+    source : {"columns", "components", "recombination", "reweighting", "feature_groups"} or None
         The search whose cues the members took, or None if none found two.
     strengths : ndarray of shape (n_cues,)
         The correlation of each of those cues with held-out labels, strongest first.
@@ -39,6 +41,9 @@ class Cues(Saved):
         Each feature's cue, or -1 for none. None unless the cues are groups of features.
     searches : list of dict
         The rows of ``table``.
+    shortcuts : DataFrame or None
+        The table of :func:`~skunderspec.shortcuts.find_shortcuts` for the rows of the fit. None
+        for token ids, mappings and Datasets, and for more than 200 classes.
 
     Examples
     --------
@@ -55,6 +60,8 @@ class Cues(Saved):
     plain_strength: float
     feature_groups: np.ndarray | None
     searches: list[dict[str, Any]]
+    shortcuts: pd.DataFrame | None = None
+    _checks: Sequence[Check] = ()
 
     @property
     def n_cues(self) -> int:
@@ -63,7 +70,9 @@ class Cues(Saved):
 
     @property
     def shows_no_shift(self) -> bool:
-        """Whether unlabeled rows were searched, and no cues came apart in them."""
+        """Whether unlabeled rows were searched, no cues came apart, and no shortcut is shown."""
+        if self._names("shortcut"):
+            return False
         rivals = {search["search"]: search["rivals"] for search in self.searches}
         return rivals.get("recombination", np.nan) < 2 and not any(n > 1 for n in rivals.values())
 
@@ -90,7 +99,11 @@ class Cues(Saved):
                     checks.append(Check.not_reached(name, source))
                 else:
                     checks.append(Check.at_least(name, count, 2, source))
-        return checks_table(checks)
+        return checks_table([*checks, *self._checks])
+
+    def _names(self, verdict: str) -> list[str]:
+        table = self.shortcuts
+        return [] if table is None else table["name"][table["verdict"] == verdict].tolist()
 
     def __repr__(self) -> str:
         verdict = "Found no two separate cues."
@@ -99,6 +112,8 @@ class Cues(Saved):
             verdict = (
                 f"Found {self.n_cues} cues {_DESCRIPTIONS[self.source]}, of strength {strengths}."
             )
+        if names := self._names("shortcut"):
+            verdict += f" Shown to be a shortcut: {', '.join(names)}."
         if not self.searches:
             return f"{verdict} No search applied."
         table = self.table.dropna(axis=1, how="all").reset_index()

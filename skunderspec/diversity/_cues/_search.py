@@ -1,89 +1,117 @@
 """Trying each way to find cues, and keeping the one that held-out rows support best."""
 
 from dataclasses import dataclass, field, replace
-from itertools import count, takewhile
 
 import numpy as np
 from scipy import sparse
-from sklearn.metrics import roc_auc_score
 
-from skunderspec._evidence import assign_folds, count_evidence, find_units
-from skunderspec._nn.inputs import Matrix
-from skunderspec.diversity._comparison import Comparison, strengths
-from skunderspec.diversity._cues._additive import MAX_CELLS, AdditiveModel, CueReader, Ridge
+from skunderspec._evidence import Check, assign_folds, count_evidence, find_units
 from skunderspec.diversity._cues._components import find_component_groups
-from skunderspec.diversity._cues._groups import MAX_FEATURES, Grouping, find_groups
+from skunderspec.diversity._cues._groups import Grouping, find_groups
+from skunderspec.diversity._cues._removal import Removal
 from skunderspec.diversity._cues._report import Cues
 from skunderspec.diversity._cues._span import compress
-from skunderspec.diversity._sample import RowSample, stack_rows
+from skunderspec.diversity._request import MAX_FEATURES, MAX_MEMBERS, Request
+from skunderspec.diversity._sample import RowSample
 from skunderspec.diversity._task import MemberTask, unconstrained
 from skunderspec.diversity._unlabeled import Unlabeled
 from skunderspec.diversity._unmixing import Unmixing
+from skunderspec.shortcuts._comparison import Comparison, strengths
+from skunderspec.shortcuts._recombination import CueReader, recombine
+from skunderspec.shortcuts._ridge import Ridge
 
-MAX_MEMBERS = 256
-_MIN_UNITS, _MAX_HELD_OUT, _MAX_LINEAR_ROWS, _MAX_PLAIN_ROWS = 50, 5_000, 4_000, 1_000
-_MIN_EXCESS, _MIN_KEPT_STRENGTH = 0.08, 0.95
+_MIN_UNITS, _MAX_HELD_OUT, _MAX_PLAIN_ROWS = 50, 5_000, 1_000
 _MARGIN = 0.08  # separations closer than this are a tie
-# Recombined rows include some like the training rows. Drifted ones can all be told from those.
-_MAX_DRIFT_AUC = 0.97
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One search's cues, as groups of inputs or as a reader of them."""
+    """One search's cues: groups of inputs, a reader of them, or those of a `Removal`."""
 
     source: str | None = None
     strengths: np.ndarray = field(default_factory=lambda: np.zeros(0))  # 0 for what is no cue
-    n_rivals: float = np.nan  # unknown without unlabeled rows
+    n_distinct: float = np.nan  # of cues that disagree more on the unlabeled rows, if there are any
     separation: float = np.nan
     grouping: Grouping | None = None
     unmixing: Unmixing | None = None  # the inputs that are grouped, if not the columns of X
     reader: CueReader | None = None
+    # Positions in the sample, and the class that each cue shows in those rows when held out.
+    held_out: tuple[np.ndarray, np.ndarray] | None = None
+    stable_cue: int | None = None  # the one that does without a shortcut that is shown
+    checks: tuple[Check, ...] = ()
 
     @property
     def n_cues(self) -> int:
         return int(np.count_nonzero(self.strengths))
 
     def with_evidence(self, excess: np.ndarray) -> "Finding":
-        """From the excess of disagreement between every two rivals."""
+        """From the excess of disagreement between every two distinct cues."""
         n_cues = max(1, self.n_cues, len(excess))
-        return replace(self, n_rivals=len(excess), separation=excess.sum() / n_cues)
+        return replace(self, n_distinct=len(excess), separation=excess.sum() / n_cues)
 
 
 def find_cues(
+    request: Request,
     task: MemberTask,
     sample: RowSample | None,
     unlabeled: Unlabeled | None,
-    independence: str,
     feature_groups: np.ndarray | None,
-    keep_columns: bool,
+    removal: Removal | None,
 ) -> tuple[Finding, Cues]:
-    """The finding to build on, and the report. ``keep_columns`` rules out a change of basis."""
+    """The finding to build on, and the report."""
     if sample is None:
         return Finding(), Cues(None, np.zeros(0), np.nan, None, [])
-    given = None if feature_groups is None else Grouping(feature_groups)
-    # A user's module expects the features themselves.
-    may_unmix = task.settings.module is None and given is None and not keep_columns
-    wants_groups, tried = independence in ("auto", "support"), []
-    found = Finding(grouping=given)
-    if wants_groups and (grouping := given or _column_groups(sample)):
-        found = Finding("columns" if given is None else "feature_groups", grouping=grouping)
+    may_reweight = request.independence in ("auto", "reweighting")
+    reweighted = _reweighted(removal) if may_reweight else None
+    is_shown = removal is not None and removal.shown_by is not None
+    plain, columns, tried = Finding(), None, list[Finding]()
+    # Without unlabeled rows, nothing could speak for other cues against a shortcut that is shown.
+    if request.independence != "reweighting" and not (reweighted and is_shown and not unlabeled):
+        plain, columns, tried = _separate_cues(request, task, sample, unlabeled, feature_groups)
+
+    best = _best(tried)
+    if best and removal and is_shown:
+        best = _with_stable_cue(best, removal)
+    if reweighted:
+        tried.append(reweighted)
+        suits = (
+            request.n_estimators in ("auto", reweighted.n_cues) or request.independence != "auto"
+        )
+        is_needed = is_shown and not (best and best.stable_cue is not None and best.n_distinct > 1)
+        if is_needed or (suits and not best):
+            best = replace(reweighted, checks=best.checks if best else ())
+    has_columns = best is not None and best.source == plain.source
+    report = _report(best, tried, columns if has_columns else None, sample, removal)
+    return best or replace(plain, source=None), report
+
+
+def _separate_cues(
+    request: Request,
+    task: MemberTask,
+    sample: RowSample,
+    unlabeled: Unlabeled | None,
+    given: np.ndarray | None,
+) -> tuple[Finding, Grouping | None, list[Finding]]:
+    """The finding for the columns as they are, their groups, and all that was tried."""
+    independence, tried = request.independence, []
+    found = Finding(grouping=None if given is None else Grouping(given))
+    if independence in ("auto", "support") and (groups := found.grouping or _by_columns(sample)):
+        found = Finding("columns" if given is None else "feature_groups", grouping=groups)
     columns = found.grouping
+    # A user's module expects the features themselves.
+    may_unmix = task.settings.module is None and given is None and not request.keeps_columns
     if may_unmix and independence != "prediction" and (span := compress(sample, columns)):
         found = replace(found, unmixing=span[0], grouping=span[1])
     if found.source:
         tried.append(found := _screen(task, found, sample, unlabeled))
-    if independence in ("auto", "prediction") and unlabeled is not None:
-        tried += _recombine(sample, task.n_classes)
-    best = _best(tried)
+    if independence in ("auto", "prediction"):
+        tried += _recombined(sample)
     # Unmixing is slow, and would fill sparse rows.
     may_unmix = may_unmix and columns is not None and not sparse.issparse(sample.X)
-    if may_unmix and best is not found and (components := find_component_groups(sample)):
+    if may_unmix and _best(tried) is not found and (components := find_component_groups(sample)):
         unmixed = Finding("components", unmixing=components[0], grouping=components[1])
         tried.append(_screen(task, unmixed, sample, unlabeled))
-        best = _best(tried)
-    report = _report(best, tried, columns if best is found else None, sample, task.n_classes)
-    return best or replace(found, source=None), report
+    return found, columns, tried
 
 
 def _best(tried: list[Finding]) -> Finding | None:
@@ -97,13 +125,26 @@ def _best(tried: list[Finding]) -> Finding | None:
 def _displaces(later: Finding, groups: Finding) -> bool:
     """Groups keep a close contest, since a member that cannot see the other cues is the purest.
 
-    But if they count other rivals than recombination does, they are probably parts of its cues.
+    But if they count other cues than recombination does, they are probably parts of its cues.
     """
-    are_parts = later.reader is not None and later.n_rivals != groups.n_rivals
+    are_parts = later.reader is not None and later.n_distinct != groups.n_distinct
     return later.separation - groups.separation > (-_MARGIN if are_parts else _MARGIN)
 
 
-def _column_groups(sample: RowSample) -> Grouping | None:
+def _with_stable_cue(found: Finding, removal: Removal) -> Finding:
+    """Its best cue where the shortcut tells nothing, unless reweighting does better there."""
+    assert found.held_out is not None
+    rows, predictions = found.held_out
+    gains = {
+        cue: removal.gain_of(predictions[cue], rows) for cue in np.flatnonzero(found.strengths)
+    }
+    cue = max(gains, key=lambda cue: gains[cue].mean)
+    name = "accuracy of its best cue, less that of reweighting"
+    check = Check.at_least(name, gains[cue].mean, -gains[cue].error, str(found.source))
+    return replace(found, stable_cue=int(cue) if check.passed else None, checks=(check,))
+
+
+def _by_columns(sample: RowSample) -> Grouping | None:
     is_too_wide = sample.X.shape[1] > MAX_FEATURES
     return None if is_too_wide else find_groups(sample.X, sample.y, sample.unlabeled)
 
@@ -126,52 +167,42 @@ def _screen(
     members, y, units = task.store(networks), sample.y[held_out], sample.units[held_out]
     inside = members.probabilities(rows.X[sample.index[held_out]], rows.device)
     correlations = strengths(inside, y)
-    is_cue = correlations > max(0.05, 3.5 / count_evidence(units) ** 0.5)
-    found = replace(found, strengths=np.where(is_cue, correlations, 0))
+    correlations *= correlations > max(0.05, 3.5 / count_evidence(units) ** 0.5)
+    found = replace(found, strengths=correlations, held_out=(held_out, inside.argmax(axis=2)))
     if unlabeled is None:
         return found
     others = unlabeled.X[np.concatenate([unlabeled.reserved, unlabeled.fitted])[:_MAX_HELD_OUT]]
     outside = members.probabilities(others, rows.device)
-    return found.with_evidence(
-        _excess_among_distinct(Comparison(inside, y, outside, units, find_units(others)))
-    )
+    comparison = Comparison(inside, y, outside, units, find_units(others))
+    return found.with_evidence(comparison.excess_among_cues)
 
 
-def _recombine(sample: RowSample, n_classes: int) -> list[Finding]:
-    """Add cues to the additive model for as long as the reserved rows bear them out."""
-    unlabeled: Matrix = sample.unlabeled
-    if min(len(sample.y), unlabeled.shape[0]) < _MIN_UNITS or n_classes**2 > MAX_CELLS:
+def _recombined(sample: RowSample) -> list[Finding]:
+    if (unlabeled := sample.unlabeled) is None:
         return []
-    X, y = sample.X[:_MAX_LINEAR_ROWS], sample.y[:_MAX_LINEAR_ROWS]
     reserved, fitted = unlabeled[: sample.n_reserved], unlabeled[sample.n_reserved :]
-    ridge = Ridge(stack_rows(X, fitted[:_MAX_LINEAR_ROWS]), sample.seed)
-    rng, best = np.random.default_rng(sample.seed), Finding("recombination")
-    is_unlabeled = np.arange(len(ridge.rows)) >= len(y)
-    if roc_auc_score(is_unlabeled, ridge.fit(is_unlabeled[:, None])[1]) > _MAX_DRIFT_AUC:
-        return [best]
-    for n_cues in takewhile(lambda n: n_classes**n <= MAX_CELLS, count(2)):
-        reader, inside = AdditiveModel(ridge, y, n_classes, n_cues).fit(rng)
-        outside, units = reader.probabilities(reserved), sample.units[: len(y)]
-        excess = _excess_among_distinct(Comparison(inside, y, outside, units, find_units(reserved)))
-        strength = strengths(inside, y)
-        # Two halves of one cue can pass as rivals, but they are weaker than the whole.
-        is_split = best.n_cues and strength.min() < _MIN_KEPT_STRENGTH * best.strengths.min()
-        if len(excess) < n_cues or is_split:
-            return [best if best.reader else best.with_evidence(excess)]
-        order = np.argsort(-strength)
-        reader = reader.rearranged(order, sample.origin)
-        best = replace(best, strengths=strength[order], reader=reader).with_evidence(excess)
-    return [best]
+    cues = recombine(sample.X, sample.y, sample.units, fitted, reserved, sample.seed)
+    if cues is None or cues.probabilities.shape[2] < sample.n_classes:
+        return []
+    shown = cues.probabilities.argmax(axis=2)
+    found = Finding(
+        "recombination",
+        cues.strengths,
+        reader=cues.reader and cues.reader.centred(sample.origin),
+        held_out=(np.arange(shown.shape[1]), shown),
+    )
+    return [found if cues.excess is None else found.with_evidence(cues.excess)]
 
 
-def _linear_strength(ridge: Ridge, y: np.ndarray, n_classes: int) -> float:
-    """That of a linear model on all features, for rows that it leaves out in turn."""
-    return float(strengths(ridge.fit(np.eye(n_classes)[y])[1][None], y)[0])
-
-
-def _excess_among_distinct(comparison: Comparison) -> np.ndarray:
-    members = list(comparison.distinct_members(comparison.beats_chance, _MIN_EXCESS))
-    return comparison.excess[members][:, members]
+def _reweighted(removal: Removal | None) -> Finding | None:
+    """The label as a model without the cues reads it, and then each of those cues."""
+    if removal is None or not removal.cues:
+        return None
+    y, n_classes = removal.sample.y, removal.sample.n_classes
+    recall = np.mean(np.bincount(y, removal.expected_hits) / np.bincount(y))
+    own = (n_classes * recall - 1) / (n_classes - 1)
+    found = np.append(own, strengths(np.eye(n_classes)[removal.targets.T[1:]], y))
+    return Finding("reweighting", found.clip(1e-3), stable_cue=0 if removal.shown_by else None)
 
 
 def _report(
@@ -179,23 +210,30 @@ def _report(
     tried: list[Finding],
     columns: Grouping | None,
     sample: RowSample,
-    n_classes: int,
+    removal: Removal | None,
 ) -> Cues:
     y = sample.y[:_MAX_PLAIN_ROWS]
-    plain = _linear_strength(Ridge(sample.X[: len(y)], sample.seed), y, n_classes)
+    ridge = Ridge(sample.X[: len(y)], sample.seed)
+    plain = float(strengths(ridge.fit(np.eye(y.max() + 1)[y])[1][None], y)[0])
     searches = [
         {
             "search": f.source,
             "cues": f.n_cues,
-            "rivals": f.n_rivals,
+            "rivals": f.n_distinct,
             "separation": float(f.separation),
         }
         for f in tried
     ]
+    table, checks = None, list(best.checks if best else ())
+    if removal is not None:
+        table = removal.report.table
+        for at in removal.cues or range(len(table))[:1]:
+            rows = removal.report.checks(at)[["check", "value", "needed", "outcome", "subject"]]
+            checks += [Check(*row) for row in rows.itertuples(index=False)]
     if best is None:
-        return Cues(None, np.zeros(0), plain, None, searches)
+        return Cues(None, np.zeros(0), plain, None, searches, table, checks)
     order = np.argsort(-best.strengths, kind="stable")[: best.n_cues]
     cue_of_group = np.full(len(best.strengths) + 1, -1)  # the last is for shared features
     cue_of_group[order] = np.arange(len(order))
     groups = None if columns is None else cue_of_group[columns.labels]
-    return Cues(best.source, best.strengths[order], plain, groups, searches)
+    return Cues(best.source, best.strengths[order], plain, groups, searches, table, checks)

@@ -1,6 +1,6 @@
 """The evidence, from held-out rows, that several models explain the labels in different ways.
 
-The search for cues and the diagnosis both judge by it.
+The searches for cues and the ensemble's diagnosis all judge by it.
 """
 
 from dataclasses import dataclass
@@ -92,6 +92,12 @@ class Comparison:
     def distinct_members(self, fits: np.ndarray, min_excess: float) -> tuple[int, ...]:
         are_distinct = (self.excess >= min_excess) & (self.excess > 0)
         return largest_distinct_set(fits, are_distinct, self.scores)
+
+    @property
+    def excess_among_cues(self) -> np.ndarray:
+        """`excess` within the largest set of members that beat chance and clearly differ."""
+        members = list(self.distinct_members(self.beats_chance, 0.08))
+        return self.excess[members][:, members]
 
 
 def _logits(probabilities: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Cues that the label ties together in training, and that come apart in the unlabeled rows.
 
 A row is modelled as a mean, plus one offset for the class that each cue shows, plus noise. In a
-training row every cue shows the label. In an unlabeled row the cues are independent, and
-expectation-maximisation infers which *cell*, or combination of classes, it is in.
+training row every cue shows the label. In an unlabeled row the cues are independent, or mostly at
+odds, and expectation-maximisation infers which *cell*, or combination of classes, it is in.
 
 With hundreds of features a row could confirm any guess about itself. So each round first reduces
 the rows to a few scores by a ridge regression that leaves the row itself out.
@@ -10,21 +10,24 @@ the rows to a few scores by a ridge regression that leaves the row itself out.
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
+from itertools import count, product, takewhile
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import cholesky, solve_triangular
+from scipy import sparse
 from scipy.optimize import linear_sum_assignment
 from scipy.special import softmax, xlogy
-from sklearn.utils.extmath import randomized_svd
+from sklearn.metrics import roc_auc_score
 
+from skunderspec._evidence import count_evidence, find_units
 from skunderspec._nn.inputs import Matrix
 from skunderspec._saving import stored
+from skunderspec.shortcuts._comparison import Comparison, strengths
+from skunderspec.shortcuts._ridge import Ridge
 
-MAX_CELLS = 1024
-_MAX_FEATURES, _N_COMPONENTS = 1024, 512
-_RIDGE = 3  # times the total variance over the number of rows
+MAX_ROWS, _MIN_UNITS, _MAX_CELLS = 4_000, 50, 1024
+# Recombined rows include some like the training rows. Drifted ones can all be told from those.
+_MAX_DRIFT_AUC = 0.97
 _N_ROUNDS, _N_BALANCINGS = 30, 3
 # Each restart mixes a plain model's predictions, in one of these shares, with random guesses.
 _PLAIN_SHARES = (1, 0.2, 0.1, 0.05)
@@ -47,35 +50,52 @@ class CueReader:
         posterior = softmax(X @ self.projection @ self.coef + self.intercept, axis=1)
         return posterior @ self.cells.swapaxes(0, 1)
 
-    def rearranged(self, cues: np.ndarray, origin: np.ndarray) -> "CueReader":
-        """With the cues in this order, for rows from which ``origin`` has been subtracted."""
-        intercept = self.intercept + origin @ self.projection @ self.coef
-        return replace(self, intercept=intercept, cells=self.cells[:, cues])
+    def centred(self, origin: np.ndarray) -> "CueReader":
+        """For rows from which ``origin`` has been subtracted."""
+        return replace(self, intercept=self.intercept + origin @ self.projection @ self.coef)
 
 
-class Ridge:
-    """Ridge regressions on the same rows, with predictions that leave each row out."""
+class Recombination(NamedTuple):
+    """The cues, strongest first. Without a ``reader``, fewer than two came apart."""
 
-    def __init__(self, X: Matrix, seed: int) -> None:
-        axes = None
-        if X.shape[1] > _MAX_FEATURES:
-            n_axes = min(_N_COMPONENTS, X.shape[0])
-            axes = randomized_svd(X, n_axes, n_iter=1, random_state=seed)[2].T
-        self.mean = np.asarray(X.mean(axis=0))
-        rows = np.asarray(X - self.mean if axes is None else X @ axes - self.mean @ axes)
-        scatter = (rows.T @ rows).astype(np.float64)
-        scatter[np.diag_indices_from(scatter)] += _RIDGE * np.trace(scatter) / len(rows) + 1e-6
-        whitening = solve_triangular(cholesky(scatter), np.eye(len(scatter))).astype(np.float32)
-        self.rows = rows @ whitening
-        self.basis = whitening if axes is None else axes @ whitening
-        self.leverage = np.einsum("ij,ij->i", self.rows, self.rows)[:, None]
+    reader: CueReader | None
+    probabilities: np.ndarray  # (n_cues, n_rows, n_classes), with each labelled row left out
+    strengths: np.ndarray
+    excess: np.ndarray | None  # of disagreement on the reserved rows; None if the rows drifted
 
-    def fit(self, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The coefficients on the whitened rows, and the leave-one-out predictions."""
-        targets = (targets - targets.mean(axis=0)).astype(np.float32)
-        coef = self.rows.T @ targets
-        scores = (self.rows @ coef - self.leverage * targets) / (1 - self.leverage)
-        return coef, scores.astype(np.float64)
+
+def recombine(
+    X: Matrix, y: np.ndarray, units: np.ndarray, unlabeled: Matrix, reserved: Matrix, seed: int
+) -> Recombination | None:
+    """Add cues to the model for as long as the ``reserved`` unlabeled rows bear them out.
+
+    The rows are scaled and in random order, and the first `MAX_ROWS` of each kind are used.
+    Returns None if there are too few rows or too many classes.
+    """
+    n_classes, X, y, units = int(y.max()) + 1, X[:MAX_ROWS], y[:MAX_ROWS], units[:MAX_ROWS]
+    n_unlabeled = unlabeled.shape[0] + reserved.shape[0]
+    if min(count_evidence(units), n_unlabeled) < _MIN_UNITS or not 4 <= n_classes**2 <= _MAX_CELLS:
+        return None
+    stack = sparse.vstack if sparse.issparse(X) else np.vstack
+    ridge, rng = Ridge(stack([X, unlabeled[:MAX_ROWS]]), seed), np.random.default_rng(seed)
+    best = Recombination(None, np.zeros((0, len(y), n_classes)), np.zeros(0), None)
+    is_unlabeled = np.arange(len(ridge.rows)) >= len(y)
+    if roc_auc_score(is_unlabeled, ridge.fit(is_unlabeled[:, None])[1]) > _MAX_DRIFT_AUC:
+        return best
+    reserved_units = find_units(reserved)
+    for n_cues in takewhile(lambda n: n_classes**n <= _MAX_CELLS, count(2)):
+        reader, inside, is_reversed = RecombinationModel(ridge, y, n_classes, n_cues).fit(rng)
+        outside, strength = reader.probabilities(reserved), strengths(inside, y)
+        excess = Comparison(inside, y, outside, units, reserved_units).excess_among_cues
+        # Two halves of one cue can pass as two cues, but they are weaker than the whole.
+        if len(excess) < n_cues or (best.reader and strength.min() < 0.95 * best.strengths.min()):
+            return best if best.reader else best._replace(excess=excess)
+        order = np.argsort(-strength)
+        reader = replace(reader, cells=reader.cells[:, order])
+        best = Recombination(reader, inside[order], strength[order], excess)
+        if is_reversed:  # three independent cues would only mimic that
+            break
+    return best
 
 
 class _Round(NamedTuple):
@@ -87,20 +107,28 @@ class _Round(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AdditiveModel:
+class RecombinationModel:
     ridge: Ridge  # of the training rows, followed by the unlabeled ones
     y: np.ndarray
     n_classes: int
     n_cues: int
 
-    def fit(self, rng: np.random.Generator) -> tuple[CueReader, np.ndarray]:
-        """The reader, and its probabilities for the training rows, each left out in turn."""
+    def fit(self, rng: np.random.Generator) -> tuple[CueReader, np.ndarray, bool]:
+        """The reader, its probabilities for left-out training rows, and whether it is reversed."""
         n_unlabeled, n_cells = len(self.ridge.rows) - len(self.y), len(self.cells)
         plain, runs = self._plain_start(), []
         for share in _PLAIN_SHARES:
-            for pinned in False, True:
+            for tie in "independent", "pinned":
                 guesses = np.eye(n_cells)[rng.integers(n_cells, size=n_unlabeled)]
-                runs.append(self._climb(share * plain + (1 - share) * guesses, pinned))
+                runs.append(self._climb(share * plain + (1 - share) * guesses, tie))
+        if self.n_cues == 2:
+            at_odds = plain * ~self._are_tied
+            reversed_run = self._climb(at_odds / at_odds.sum(axis=1, keepdims=True), "reversed")
+            # Independent cues with skewed class shares can mimic a reversal, and read it badly.
+            # They compete only if a plain model's predictions are skewed too.
+            skew = np.abs(plain.mean(axis=0) @ self.cells[:, 0] - self._prior[0]).max()
+            if reversed_run[1] > max(run[1] for run in (runs if skew > 0.1 else runs[1::2])):
+                runs = [reversed_run]
         posteriors, likelihoods = zip(*runs, strict=True)
         best, shares = (
             posteriors[np.argmax(likelihoods)],
@@ -117,11 +145,16 @@ class AdditiveModel:
             self.cells,
         )
         left_out = softmax(last.scores[: len(self.y)] @ last.slopes + offsets, axis=1)
-        return reader, left_out @ self.cells.swapaxes(0, 1)
+        return reader, left_out @ self.cells.swapaxes(0, 1), len(runs) == 1
 
     @cached_property
     def cells(self) -> np.ndarray:
         return np.eye(self.n_classes)[list(product(range(self.n_classes), repeat=self.n_cues))]
+
+    @cached_property
+    def _are_tied(self) -> np.ndarray:
+        """Whether all cues show the same class in each cell."""
+        return (self.cells == self.cells[:, :1]).all(axis=(1, 2))
 
     @cached_property
     def _prior(self) -> np.ndarray:
@@ -147,12 +180,12 @@ class AdditiveModel:
         start = self.cells[:, 0].T[scores.argmax(axis=1)]
         return start / start.sum(axis=1, keepdims=True)
 
-    def _climb(self, posterior: np.ndarray, pinned: bool) -> tuple[np.ndarray, float]:
+    def _climb(self, posterior: np.ndarray, tie: str) -> tuple[np.ndarray, float]:
         """Each unlabeled row's posterior over the cells, and the log-likelihood per row.
 
         Left alone, the cues drift towards whichever clusters are easiest to see. So the cells are
-        reweighted until the cues are independent, and if ``pinned`` also have the class shares
-        of the training rows.
+        reweighted until the cues are independent, with the class shares of the training rows if
+        their ``tie`` is "pinned". If it is "reversed", they agree in hardly any row instead.
         """
         weights = self._independent(self._prior)
         for _ in range(_N_ROUNDS):
@@ -161,13 +194,20 @@ class AdditiveModel:
             likelihood = softmax(scores @ fitted.slopes + fitted.offsets, axis=1) + 1e-12
             for _ in range(_N_BALANCINGS):
                 support = (1 / (likelihood @ weights)) @ likelihood / len(scores)
-                shares = self._prior if pinned else np.tensordot(support * weights, self.cells, 1)
-                wanted = self._independent(shares)
+                wanted = self._constrained(support * weights, tie)
                 weights = wanted / support
             posterior = likelihood * weights
             posterior /= posterior.sum(axis=1, keepdims=True)
         surprise = np.sum(xlogy(posterior, posterior)) - posterior.sum(axis=0) @ np.log(wanted)
         return posterior, fitted.gain - surprise / len(fitted.scores)
+
+    def _constrained(self, found: np.ndarray, tie: str) -> np.ndarray:
+        """The cells' shares that are closest to those ``found``, and have this ``tie``."""
+        if tie == "reversed":
+            at_odds = (found + 1e-9) * ~self._are_tied
+            return 0.97 * at_odds / at_odds.sum() + 0.03 * self._are_tied / self.n_classes
+        shares = self._prior if tie == "pinned" else np.tensordot(found, self.cells, 1)
+        return self._independent(shares)
 
     def _maximise(self, posterior: np.ndarray) -> _Round:
         design, labelled = self._designs
