@@ -1,0 +1,166 @@
+"""How a column's values at one site differ from those at the others, in words."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from skunderspec.inspection._cells import MISSING, Column
+from skunderspec.inspection._wording import cell_value, column_title, figure, percent
+
+# A value is quoted only if this many independent rows hold it, so it is nobody's own.
+_FEWEST_TO_QUOTE = 10
+_RARE, _MANY = 0.02, 0.25  # shares of rows
+
+
+class Shift(NamedTuple):
+    """``fault`` names what looks like another way of recording, rather than other cases."""
+
+    words: str
+    fault: str | None = None  # "gaps", "units", "range", "values" or "codes"
+
+
+class Sample(NamedTuple):
+    """A column's sorted codes in some rows, and the number of independent rows among them."""
+
+    codes: np.ndarray
+    n_units: float
+
+    def present(self) -> Sample:
+        codes = self.codes[np.searchsorted(self.codes, MISSING, "right") :]
+        return Sample(codes, max(self.n_units * len(codes) / len(self.codes), 1))
+
+    def shares(self, values: np.ndarray | int) -> np.ndarray:
+        after, before = (np.searchsorted(self.codes, values, side) for side in ("right", "left"))
+        return (after - before) / len(self.codes)
+
+
+def describe_shift(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
+    """The first fault, or else the plainest difference, that is significant at this level."""
+    shifts = [_gaps(site, others, level)]
+    here, there = site.present(), others.present()
+    if column.kind != "text" and len(here.codes) and len(there.codes):
+        if column.kind == "ordered":
+            shifts += [_units(column, here, there, level), _location(column, here, there, level)]
+        shifts += [_one_value(column, site, others, level), _new_values(column, here, there, level)]
+    found = [shift for shift in shifts if shift is not None]
+    if not found:
+        return None
+    words, fault = max(found, key=lambda shift: shift.fault is not None)
+    return Shift(f"{column_title(column.name)} {words}", fault)
+
+
+def describe_text(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
+    """From the predictions under each side's texts. No word of them is quoted."""
+    if _distance(site.codes, others.codes) <= _chance(site, others, level):
+        return None
+    return Shift(f"{column_title(column.name)} reads differently than elsewhere")
+
+
+def _gaps(site: Sample, others: Sample, level: float) -> Shift | None:
+    here, there = float(site.shares(MISSING)), float(others.shares(MISSING))
+    if abs(here - there) <= max(_chance(site, others, level), _MANY):
+        return None
+    words = "is missing in every row" if here == 1 else f"is missing {_against(here, there)}"
+    return Shift(words, "gaps" if here > there else None)
+
+
+def _units(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
+    """One factor of at least two explains most of the difference."""
+    if column.levels.dtype.kind not in "iuf":
+        return None
+    here, there = (column.levels[sample.codes].astype(float) for sample in (site, others))
+    sizes = [np.quantile(np.abs(each), 0.9, method="lower") for each in (here, there)]
+    if not (min(sizes) > 0 and 2 * min(sizes) <= max(sizes) < np.inf):
+        return None
+    factor, before = sizes[0] / sizes[1], _distance(here, there)
+    # Rounding keeps equal values equal after the division.
+    after = _distance((here / sizes[0]).round(6), (there / sizes[1]).round(6))
+    if before <= _chance(site, others, level) or after > before / 2:
+        return None
+    times = figure(max(factor, 1 / factor)).removesuffix(".0")
+    size = "as large as" if factor > 1 else "smaller than"
+    return Shift(f"is about {times} times {size} elsewhere, as if in other units", "units")
+
+
+def _location(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
+    if len(column.levels) <= 2 or _distance(site.codes, others.codes) <= _chance(
+        site, others, level
+    ):
+        return None
+    places = np.array([0.01, 0.1, 0.5, 0.9, 0.99])
+    here, there = (each.codes[(places * len(each.codes)).astype(int)] for each in (site, others))
+    (low, median, high), (other_low, other_median, other_high) = (
+        [cell_value(value) for value in column.levels[codes[1:-1]]] for codes in (here, there)
+    )
+    usual, other_usual = _span(low, high), _span(other_low, other_high)
+    if median != other_median and (here[1] - there[1]) * (here[3] - there[3]) >= 0:
+        words = f"has a median of {median}, against {other_median} elsewhere"
+    elif usual != other_usual:
+        words = f"is mostly {usual}, against {other_usual} elsewhere"
+    else:
+        is_higher = site.codes.mean() > others.codes.mean()
+        words = f"is {'higher' if is_higher else 'lower'} than elsewhere"
+    if here[1] > there[4] or here[3] < there[0]:
+        is_constant = site.codes[0] == site.codes[-1]  # which has plainer words
+        return None if is_constant else Shift(f"{words}, outside the other sites' range", "range")
+    return Shift(words)
+
+
+def _one_value(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
+    """A category that is more common, a new spelling, or a number that stands in for a gap."""
+    values = np.unique(site.present().codes)
+    here, there = site.shares(values), others.shares(values)
+    chance = _chance(site, others, level / len(values))
+    is_foreign = (there < _RARE) & (here - there > max(chance, _MANY))
+    best = np.argmax(here - there + is_foreign)
+    is_fault = is_foreign[best] or (here[best] == 1 and there[best] < 1 - _MANY)
+    is_measurement = column.kind == "ordered" and len(column.levels) > 2
+    if here[best] - there[best] <= chance or (is_measurement and not is_fault):
+        return None
+    can_quote = here[best] * site.n_units >= _FEWEST_TO_QUOTE
+    value = cell_value(column.levels[values[best]]) if can_quote else "one value"
+    return Shift(f"is {value} {_against(here[best], there[best])}", "values" if is_fault else None)
+
+
+def _new_values(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
+    """Many new spellings, of which none is common."""
+    if column.kind != "category":
+        return None
+    share = np.mean(others.shares(site.codes) == 0)
+    # The share of values seen once is how often the others would meet a new one themselves.
+    _, counts = np.unique(others.codes, return_counts=True)
+    usual = np.mean(counts <= len(others.codes) / others.n_units) * len(counts) / others.n_units
+    if share - usual <= max(_chance(site, others, level), _MANY):
+        return None
+    return Shift(f"has values that no other site has, in {_rows(share)}", "values")
+
+
+def _distance(first: np.ndarray, second: np.ndarray) -> float:
+    """The Kolmogorov-Smirnov statistic of two sorted samples."""
+    gaps = [
+        np.searchsorted(first, first, side) / len(first)
+        - np.searchsorted(second, first, side) / len(second)
+        for side in ("left", "right")
+    ]
+    return float(np.abs(gaps).max())
+
+
+def _chance(site: Sample, others: Sample, level: float) -> float:
+    """The difference in a share, or in any quantile's rank, that equal sites rarely exceed."""
+    return np.sqrt(np.log(2 / level) / 2 * (1 / site.n_units + 1 / others.n_units))
+
+
+def _span(low: str, high: str) -> str:
+    return low if low == high else f"{low} to {high}"
+
+
+def _against(here: float, there: float) -> str:
+    return f"in {_rows(here)}, against {percent(there)} elsewhere"
+
+
+def _rows(share: float) -> str:
+    return (
+        "no row" if share == 0 else "every row" if share == 1 else f"{percent(share)} of the rows"
+    )
