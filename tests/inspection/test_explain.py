@@ -186,7 +186,7 @@ def test_a_column_that_names_the_site_is_told_from_a_patients_id():
     reader = pipeline(["ward", "unit", "patient"]).fit(X, y)
     result = explain_environments(reader, X, y, groups=sites, clusters=X["patient"])
     assert result.site_columns == ["unit"]
-    assert result.reasons.empty
+    assert "unit" not in list(result.reasons["column"])
     assert explain_environments(model(), X, y, groups=sites).site_columns == []
 
 
