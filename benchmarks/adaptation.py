@@ -3,24 +3,27 @@
 import argparse
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegressionCV
 
 from benchmarks._base_scores import MODELS, PEER_METHODS
-from benchmarks._new_sites import PENALTIES, Site, left_out_sites
+from benchmarks._data import ENVIRONMENT_SETS
+from benchmarks._new_sites import PENALTIES, UNTUNED_SETS, Site, left_out_sites
 from benchmarks._report import OUTPUT, mean_and_error, show
 from skunderspec import AdaptedClassifier
-from skunderspec.calibration import ModelAdapter
 
-N_LABELS = (10, 20, 100, 1000)
 FEWEST_TEST_ROWS, MOST_TEST_ROWS = 50, 2000
+N_COPIES, COPY_NOISE = 5, 0.1
 
 
 class Logits(ClassifierMixin, BaseEstimator):
@@ -38,92 +41,132 @@ class Logits(ClassifierMixin, BaseEstimator):
         return X.argmax(axis=1)
 
 
-def calibrated(site: Site, labelled: np.ndarray, test: np.ndarray, method: str) -> np.ndarray:
-    everything = [(np.arange(len(labelled)),) * 2]  # the default folds need 5 rows of each class
-    frozen = FrozenEstimator(Logits().fit(site.scores))
-    calibrator = CalibratedClassifierCV(frozen, method=method, cv=everything)
-    return calibrator.fit(site.scores[labelled], site.y[labelled]).predict_proba(site.scores[test])
+class Draw:
+    """Labelled rows of a site, and others to test on. Each method predicts those."""
+
+    def __init__(self, site: Site, n_labels: int, rng: np.random.Generator) -> None:
+        order = rng.permutation(len(site.y))
+        labelled, test = order[:n_labels], order[n_labels:][:MOST_TEST_ROWS]
+        self.model, self.rng = FrozenEstimator(site.model), rng
+        self.X, self.y = site.features[labelled], site.y[labelled]
+        self.X_test, self.y_test = site.features[test], site.y[test]
+        self.raw = site.model.predict_proba(self.X_test)
+        self.claims: dict[str, float] = {}
+
+    def calibrated(self, method: str) -> np.ndarray:
+        everything = [(np.arange(len(self.y)),) * 2]  # the default folds need 5 rows of each class
+        frozen = FrozenEstimator(Logits().fit(self.raw))
+        calibrator = CalibratedClassifierCV(frozen, method=method, cv=everything)
+        return calibrator.fit(self.model.predict_proba(self.X), self.y).predict_proba(self.raw)
+
+    def labels_alone(self) -> np.ndarray:
+        model = LogisticRegressionCV(Cs=PENALTIES[1:], cv=3, scoring="neg_log_loss")
+        probabilities = np.zeros_like(self.raw)
+        probabilities[:, model.fit(self.X, self.y).classes_] = model.predict_proba(self.X_test)
+        return probabilities
+
+    def scores_only(self) -> np.ndarray:
+        adapted = AdaptedClassifier(self.model, features=None).fit(self.X, self.y)
+        return adapted.predict_proba(self.X_test)
+
+    def adapted(self) -> np.ndarray:
+        adapted = AdaptedClassifier(self.model).fit(self.X, self.y)
+        self.claims = {"gain": adapted.held_out_gain_, "gain_se": adapted.held_out_gain_se_}
+        return adapted.predict_proba(self.X_test)
+
+    def with_copies(self) -> np.ndarray:
+        """The noise is a tenth of each column's spread, or of each entry of a sparse row."""
+        rows = np.arange(len(self.y)).repeat(N_COPIES)
+        copies = self.X[rows]
+        if sparse.issparse(copies):
+            copies.data *= 1 + COPY_NOISE * self.rng.normal(size=copies.nnz)
+        else:
+            copies += COPY_NOISE * self.X_test.std(axis=0) * self.rng.normal(size=copies.shape)
+        return AdaptedClassifier(self.model).fit(copies, self.y[rows]).predict_proba(self.X_test)
 
 
-def labels_alone(site: Site, labelled: np.ndarray, test: np.ndarray) -> np.ndarray:
-    model = LogisticRegressionCV(Cs=PENALTIES[1:], cv=3, scoring="neg_log_loss")
-    model.fit(site.features[labelled], site.y[labelled])
-    probabilities = np.zeros_like(site.scores[test])
-    probabilities[:, model.classes_] = model.predict_proba(site.features[test])
-    return probabilities
+OURS: dict[str, Callable[[Draw], np.ndarray]] = {
+    "raw": lambda draw: draw.raw,
+    "scores only": Draw.scores_only,
+    "adapted": Draw.adapted,
+    "with copies": Draw.with_copies,
+}
+PEERS: dict[str, Callable[[Draw], np.ndarray]] = {
+    **{name: partial(Draw.calibrated, method=name) for name in PEER_METHODS},
+    "labels alone": Draw.labels_alone,
+}
 
 
-def adapted(site: Site, labelled: np.ndarray, test: np.ndarray, **settings: Any) -> np.ndarray:
-    """The cached scores stand in for the base model, which is asked about each set in turn."""
-    answers = iter([site.scores[labelled], site.scores[test]])
-    model = ModelAdapter(lambda _: next(answers), classes=range(site.scores.shape[1]))
-    classifier = AdaptedClassifier(model, **settings).fit(site.features[labelled], site.y[labelled])
-    return classifier.predict_proba(site.features[test])
+def measure(draw: Draw, method: str) -> dict[str, Any]:
+    """A peer that cannot be fitted, as when a class is absent, counts as the raw model."""
+    given = None
+    with suppress(*((ValueError, IndexError) if method in PEERS else ())):
+        given = (OURS | PEERS)[method](draw)
+    p = given if given is not None and given.shape == draw.raw.shape else draw.raw
+    errors = p - np.eye(p.shape[1])[draw.y_test]
+    return {
+        "method": method,
+        "brier": (errors**2).sum(axis=1).mean() / (2 if p.shape[1] == 2 else 1),
+        "accuracy": 100 * np.mean(p.argmax(axis=1) == draw.y_test),
+        "fitted": p is given,
+        **(draw.claims if method == "adapted" else {}),
+    }
 
 
-def if_it_fits(method: Callable[..., np.ndarray], *arguments: Any) -> np.ndarray | None:
-    try:
-        return method(*arguments)
-    except (ValueError, IndexError):
-        return None
-
-
-def draw(sites: tuple[Site, ...], n_labels: int, rng: np.random.Generator) -> Iterator[dict]:
-    """One set of labels, for each base model at one site."""
-    order = rng.permutation(len(sites[0].y))
-    rows = order[:n_labels], order[n_labels:][:MOST_TEST_ROWS]
-    alone = if_it_fits(labels_alone, sites[0], *rows)
-    for model, site in zip(MODELS, sites, strict=True):
-        raw, y = site.scores[rows[1]], site.y[rows[1]]
-        predictions = {
-            "raw": raw,
-            **{method: if_it_fits(calibrated, site, *rows, method) for method in PEER_METHODS},
-            "labels alone": alone,
-            "adapted, scores only": adapted(site, *rows, features=None),
-            "adapted": adapted(site, *rows),
-        }
-        for method, given in predictions.items():
-            p = given if given is not None and given.shape == raw.shape else raw
-            errors = p - np.eye(p.shape[1])[y]
-            yield {
+def run(options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    for model, data_set in product(options.models, options.data_sets):
+        sites = enumerate(left_out_sites(data_set, model))
+        for (index, site), seed, n in product(sites, options.seeds, options.labels):
+            if len(site.y) < n + FEWEST_TEST_ROWS:
+                continue
+            draw = Draw(site, n, np.random.default_rng([seed, n, index, len(site.y)]))
+            keys = {
                 "model": model,
-                "method": method,
-                "brier": (errors**2).sum(axis=1).mean() / (2 if p.shape[1] == 2 else 1),
-                "accuracy": 100 * np.mean(p.argmax(axis=1) == y),
-                "fitted": p is given,
+                "labels": n,
+                "data_set": data_set,
+                "site": site.name,
+                "seed": seed,
             }
-
-
-def run(seeds: list[int]) -> pd.DataFrame:
-    by_site = list(zip(*map(left_out_sites, MODELS), strict=True))
-    return pd.DataFrame(
-        scores | {"seed": seed, "labels": n, "data_set": sites[0].data_set, "site": sites[0].name}
-        for seed, n, (index, sites) in product(seeds, N_LABELS, enumerate(by_site))
-        if len(sites[0].y) >= n + FEWEST_TEST_ROWS
-        for scores in draw(sites, n, np.random.default_rng([seed, n, index]))
-    )
+            yield from (keys | measure(draw, method) for method in ["raw", *options.methods])
 
 
 def report(results: pd.DataFrame) -> None:
-    keys = ["model", "labels", "method", "data_set", "seed"]
-    by_set = results.groupby(keys, sort=False)[["brier", "accuracy"]].mean()
-    by_seed = by_set["brier"].groupby([*keys[:3], "seed"], sort=False).mean()
-    means = by_seed.groupby(keys[:3], sort=False).agg(mean_and_error, digits=4)
-    show("Brier score, the mean over the data sets, ± over seeds", means.unstack(sort=False))
+    results = results.assign(tuned=results["data_set"].isin(ENVIRONMENT_SETS))
+    keys = ["tuned", "model", "labels", "method"]
+    by_set = results.groupby([*keys, "data_set", "seed"], sort=False)[["brier", "accuracy"]].mean()
+    by_seed = by_set["brier"].groupby([*keys, "seed"], sort=False).mean()
+    means = by_seed.groupby(keys, sort=False).agg(mean_and_error, digits=4)
+    show("Brier score, the mean over the data sets, ± over seeds", means.unstack())
     gains = 100 * (1 - by_seed.xs("adapted", level="method") / by_seed.xs("raw", level="method"))
-    show("Percent below the raw model", gains.groupby(keys[:2]).agg(mean_and_error).unstack())
-    each = by_set.groupby(keys[:4], sort=False).mean()
-    for measure in each:
-        show(f"By data set: {measure}", each[measure].unstack(sort=False))
-    fitted = results.pivot_table("fitted", "labels", "method", sort=False)
-    show("The share of draws on which a method could be fitted", fitted)
+    show("Percent below the raw model", gains.groupby(keys[:3]).agg(mean_and_error).unstack())
+    each = by_set.groupby([*keys[1:], "data_set"], sort=False).mean()
+    for name in each:
+        show(f"By data set: {name}", each[name].unstack("method"))
+    show(
+        "The share of draws that could be fitted", results.pivot_table("fitted", "labels", "method")
+    )
+
+    ours, raw = (results[results["method"] == name].reset_index() for name in ("adapted", "raw"))
+    true_gain, is_clear = raw["brier"] - ours["brier"], ours["gain"] > 2 * ours["gain_se"]
+    claims = {
+        "claimed": ours["gain"],
+        "true": true_gain,
+        "claim within 2 errors": (ours["gain"] - true_gain).abs() < 2 * ours["gain_se"],
+        "claim over 2 errors": is_clear,
+        "of those, real": (true_gain > 0).astype(float).where(is_clear),
+    }
+    show("The held-out gain", pd.DataFrame(claims).groupby(ours["labels"]).mean())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[30, 31, 32, 33, 34])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[40, 41, 42, 43, 44])
+    parser.add_argument("--labels", type=int, nargs="+", default=[10, 20, 100, 1000])
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--data-sets", nargs="+", default=ENVIRONMENT_SETS + UNTUNED_SETS)
+    parser.add_argument("--methods", nargs="+", default=[*list(OURS)[1:], *PEERS])
     warnings.simplefilter("ignore")  # absent classes, and peers that do not converge
-    results = run(parser.parse_args().seeds)
+    results = pd.DataFrame(run(parser.parse_args()))
     results.to_csv(OUTPUT / "adaptation.csv", index=False)
     report(results)
 
