@@ -160,9 +160,9 @@ def report(results: pd.DataFrame) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[40, 41, 42, 43, 44])
-    parser.add_argument("--labels", type=int, nargs="+", default=[10, 20, 100, 1000])
-    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[40, 41, 42])
+    parser.add_argument("--labels", type=int, nargs="+", default=[10, 20, 100])
+    parser.add_argument("--models", nargs="+", default=["logistic"], choices=MODELS)
     parser.add_argument("--data-sets", nargs="+", default=ENVIRONMENT_SETS + UNTUNED_SETS)
     parser.add_argument("--methods", nargs="+", default=[*list(OURS)[1:], *PEERS])
     warnings.simplefilter("ignore")  # absent classes, and peers that do not converge

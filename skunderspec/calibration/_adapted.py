@@ -17,7 +17,6 @@ from sklearn.utils import Tags, gen_batches
 from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._columns import frame_columns
-from skunderspec._evidence import find_units
 from skunderspec._parameters import Rule, fit_method, one_of
 from skunderspec._rows import take_rows
 from skunderspec._saving import Saved
@@ -207,10 +206,12 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
 
         self._rescaling_ = None if _score_types.are_log_odds(rows) else _to_unit_spread(rows)
         matrix, offsets = self._fit_features(X, rows, X_unlabeled)
-        features, units = dense(matrix) + offsets, rows.units
-        if self._feature_source_ == "transformer" or len(self.columns_used_) < as_table(X).shape[1]:
-            # Columns that are not used, such as the time of a visit, can hide near copies.
-            units = find_units(features, units, y=rows.labels)
+        features = dense(matrix) + offsets
+        units = (
+            _copies.join_near_copies(rows.units, features, rows.labels)
+            if model is not None
+            else rows.units
+        )
         logs, unadapted = self._logs(rows.scores), self._probabilities(rows.scores)
         corrections, gain = fit_corrections(
             logs, features, rows.labels, rows.weights, units, unadapted

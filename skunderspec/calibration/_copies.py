@@ -4,13 +4,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.neighbors import NearestNeighbors
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_consistent_length
 
 from skunderspec._evidence import count_evidence, find_units
 from skunderspec._rows import count_rows
 from skunderspec._validation import encode_groups
 
-_MOST_COPIES = 20
+_MOST_COPIES, _MOST_ROWS_TO_COMPARE = 20, 3000
 
 
 def units_of_rows(X: Any, clusters: Any, labels: np.ndarray) -> np.ndarray:
@@ -21,6 +23,20 @@ def units_of_rows(X: Any, clusters: Any, labels: np.ndarray) -> np.ndarray:
     if clusters is None:
         return np.arange(len(labels))
     return encode_groups(clusters, len(labels), "clusters").codes
+
+
+def join_near_copies(units: np.ndarray, features: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Look for near copies again, in the features that a row shares with its nearest neighbour.
+
+    Among a few patients a rare flag may vary by noise alone, and scaled up it hides their copies.
+    """
+    standard = StandardScaler().fit_transform(features) if features.size else features
+    if standard.size and 1 < len(standard) <= _MOST_ROWS_TO_COMPARE:
+        search = NearestNeighbors(n_neighbors=1, algorithm="brute").fit(standard)
+        nearest = standard[search.kneighbors(return_distance=False)[:, 0]]
+        # Unrelated rows differ by 2.
+        standard = standard[:, np.square(standard - nearest).mean(axis=0) < 0.5]
+    return find_units(standard, units, y=labels)
 
 
 def join_repeats(units: np.ndarray, values: np.ndarray, outcomes: np.ndarray) -> np.ndarray:

@@ -109,7 +109,10 @@ def fit_corrections(
         held_out.append(np.exp(_log_proba(changes[:-1], z, design)[folds, :, np.arange(len(z))]))
         parameters.append(changes[-1].copy())
 
-    likelihoods = _fold_likelihoods(np.array(held_out), counts, folds)
+    # Each unit has one say in the choice, however many cases it has.
+    says = evidence_weights(counts.sum(axis=1) / np.bincount(cases.units)[cases.units], cases.units)
+    votes = counts * (says / counts.sum(axis=1))[:, None]
+    likelihoods = _fold_likelihoods(np.array(held_out), votes, folds)
     log_odds = np.array([prior.log_odds for prior in priors]) + _TRUST * likelihoods.sum(axis=0)
     # Each fold is judged under weights that its own labels did not help to choose.
     fold_weights = softmax(log_odds - _TRUST * likelihoods, axis=1)
@@ -153,7 +156,6 @@ def _distinct_cases(
     fingerprints = features @ np.random.default_rng(0).normal(size=features.shape[1])
     inputs = _number_rows(fingerprints.round(6), z.round(6))
     units = pd.factorize(join_repeats(units, inputs, labels))[0]
-    weights = evidence_weights(weights, units)
     errors = log_softmax(z, axis=1)[np.arange(len(z)), labels]
     keys = [
         np.bincount(units, weights * key) / np.bincount(units, weights)
@@ -163,7 +165,7 @@ def _distinct_cases(
 
     of_rows = _number_rows(units, inputs)
     first = np.unique(of_rows, return_index=True)[1]
-    sums = csr_array((weights, (of_rows, np.arange(len(z)))))
+    sums = csr_array((evidence_weights(weights, units), (of_rows, np.arange(len(z)))))
     counts = sums @ (labels[:, None] == np.arange(z.shape[1]))
     return _Cases(z[first], features[first], counts, units[first], of_rows)
 
