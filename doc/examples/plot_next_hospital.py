@@ -95,7 +95,7 @@ print("Choice:", comparison.best_name)
 new = admit("Riverside", 5100, hidden_risk=1, lactate_effect=0.4)
 first, later = new[:100], new[100:]
 adapted = AdaptedClassifier(FrozenEstimator(model)).fit(first[features], first["y"])
-print({step: round(weight, 2) for step, weight in adapted.step_weights_.items()})
+print(f"The Brier score falls by {adapted.held_out_gain_:.3f} ± {adapted.held_out_gain_se_:.3f}")
 
 # %%
 # On the patients who come later, the model as trained does worse than treating everyone, and the

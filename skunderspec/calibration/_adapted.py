@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -80,11 +79,11 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
         :class:`~skunderspec.calibration.ModelAdapter`. It gets ``X`` untouched. With
         "precomputed", ``X`` holds its scores, as for :class:`RobustIsotonicCalibrator`.
     features : {"auto", "passthrough"}, None or transformer, default="auto"
-        What the correction may use. "auto" is the columns of ``X`` on which the model's scores
-        depend, so a row number or the label beside them does no harm. "passthrough" is all the
-        columns. Both read numbers, gaps, categories and words, but not dates; a mapping or a
-        Dataset has no columns. None is the scores alone. A transformer is fitted without labels,
-        unless it is frozen, and its output is used.
+        What the correction may use. "auto" is the columns of ``X`` that the model reads, so a row
+        number or the label beside them does no harm. "passthrough" is all the columns. Both take
+        numbers, gaps, categories and words, but not dates; a mapping or a Dataset has no columns.
+        None is the scores alone. A transformer is fitted without labels, unless it is frozen, and
+        its output is used.
 
     Attributes
     ----------
@@ -271,7 +270,7 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
         # Every later row lies beyond the labelled dates, where their trend means nothing.
         vectorizer = vectorizer.select(vectorizer.kinds != "date")
         if source == "X" and self.features == "auto":
-            read = find_columns_read(partial(_sources.model_scores, self.estimator_), X, vectorizer)
+            read = find_columns_read(self.estimator_, X, vectorizer)
             vectorizer = vectorizer.select(np.isin(vectorizer.columns, read))
         names = vectorizer.column_names
         used = [] if source == "scores" else np.unique(vectorizer.columns).tolist()

@@ -19,7 +19,13 @@ def is_method(value: Any) -> bool:
 
 
 class CustomCalibrator(BaseCalibrator):
-    """Recalibrate a classifier with any estimator that is fitted to its scores.
+    r"""Recalibrate a classifier with any estimator that is fitted to its scores.
+
+    .. math::
+
+        p(y \mid x) = g(s(x))
+
+    Here :math:`s` gives the model's scores, and :math:`g` is ``method``, fitted to them.
 
     :func:`compare_calibrators` returns one when it chooses such a candidate. It can be pickled,
     but not written as JSON.
@@ -31,10 +37,10 @@ class CustomCalibrator(BaseCalibrator):
     method : estimator
         A classifier with ``predict_proba``, or for two classes a regressor of the probability,
         such as ``IsotonicRegression``. A copy is fitted to the scores, which have one column for
-        two classes, and to the labels as column numbers. It gets ``sample_weight`` and ``groups``
-        if its ``fit`` takes them.
+        two classes, and to the labels as column numbers. It gets ``groups`` if its ``fit`` takes
+        them, and must take ``sample_weight`` if the rows' weights differ.
     cv : int, splitter or list of splits, default=None
-        How to cross-fit an unfitted classifier. None means up to 5 stratified folds.
+        How to cross-fit an unfitted classifier, as for :class:`RobustIsotonicCalibrator`.
     n_jobs : int, default=None
         How many folds to fit at once.
 
@@ -51,6 +57,11 @@ class CustomCalibrator(BaseCalibrator):
     >>> calibrator = CustomCalibrator("precomputed", method=IsotonicRegression())
     >>> calibrator.fit(scores, y, groups=["a", "b"] * 20).predict_proba([0.6])
     array([[0.25, 0.75]])
+
+    References
+    ----------
+    Zadrozny and Elkan, "Transforming Classifier Scores into Accurate Multiclass Probability
+    Estimates".
     """
 
     _rules: ClassVar[dict[str, Rule]] = BaseCalibrator._rules | {

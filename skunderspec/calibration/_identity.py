@@ -10,7 +10,11 @@ from skunderspec.calibration._scores import CalibrationRows, scores_to_probabili
 
 
 class IdentityCalibrator(BaseCalibrator):
-    """Give the model's own probabilities, through the interface of a calibrator.
+    r"""Give the model's own probabilities, through the interface of a calibrator.
+
+    .. math::
+
+        z(s) = s
 
     :func:`compare_calibrators` returns one when the answer is to leave the model alone, so that
     the code that ships its choice needs no special case. Logits go through a sigmoid or softmax.

@@ -21,12 +21,16 @@ from skunderspec.calibration._sorted_rows import SortedRows
 
 
 class RobustIsotonicCalibrator(BaseCalibrator):
-    """Recalibrate a classifier with the monotone map that is best for its worst environment.
+    r"""Recalibrate a classifier with the monotone map that is best for its worst environment.
 
-    This is the robust isotonic regression of Wald, Feder, Greenfeld and Shalit, "On Calibration
-    and Out-of-Domain Generalization", with defaults that keep it from overfitting that
-    environment. ``shrinkage=0, smoothing=0, min_probability=0`` gives the exact solution.
-    Several classes get a map each, and the outputs are renormalised.
+    .. math::
+
+        \min_{z \text{ non-decreasing}} \; \max_e \; \frac{1}{n_e} \sum_{i \in e} (z(s_i) - y_i)^2
+
+    Here :math:`s_i` is the model's score, and :math:`e` an environment of :math:`n_e` rows. The
+    defaults keep the map from overfitting the worst one, and ``shrinkage=0, smoothing=0,
+    min_probability=0`` gives the exact solution. Several classes get a map each, and the outputs
+    are renormalised.
 
     Read more in :doc:`/calibration`.
 
@@ -34,15 +38,17 @@ class RobustIsotonicCalibrator(BaseCalibrator):
     ----------
     estimator : classifier, "precomputed" or None, default=None
         A ``FrozenEstimator`` or a :class:`~skunderspec.calibration.ModelAdapter` is used as it
-        is. An unfitted classifier is cross-fitted, then refitted on all rows; None means
-        ``LogisticRegression()``. With "precomputed", ``X`` holds scores of shape (n_samples,),
-        (n_samples, 1) or (n_samples, n_classes): probabilities if all lie in [0, 1], else logits.
+        is. An unfitted classifier is cross-fitted, then refitted on all rows, and a fitted one is
+        refused; None means ``LogisticRegression()``. With "precomputed", ``X`` holds scores of
+        shape (n_samples,), (n_samples, 1) or (n_samples, n_classes): probabilities if all lie in
+        [0, 1], else logits.
     objective : {"brier", "regret", "balanced", "pooled"}, default="brier"
         The worst environment's Brier score; the worst excess over an environment's own isotonic
         fit, which ignores noise that no map removes; the mean over environments; or, as a
         baseline, the mean over rows.
     cv : int, splitter or list of splits, default=None
-        How to cross-fit an unfitted classifier. None means up to 5 stratified folds.
+        How to cross-fit an unfitted classifier. None means up to 5 folds of whole environments,
+        or stratified folds where those would leave too little to train on.
     shrinkage : float, default=30
         Each environment is judged as if it also held this many rows of the pooled data, so that
         a small one cannot decide the map by chance.
@@ -109,6 +115,10 @@ class RobustIsotonicCalibrator(BaseCalibrator):
     array([[0.4, 0.6]])
     >>> calibrator.binding_environments_.tolist()
     ['small', 'large']
+
+    References
+    ----------
+    Wald, Feder, Greenfeld and Shalit, "On Calibration and Out-of-Domain Generalization".
     """
 
     _rules: ClassVar[dict[str, Rule]] = BaseCalibrator._rules | {

@@ -17,11 +17,16 @@ _LARGEST_LOGIT = 35
 
 
 class RobustLogisticCalibrator(BaseCalibrator):
-    """Recalibrate a classifier across environments by a sigmoid, a temperature or an intercept.
+    r"""Recalibrate a classifier across environments by a sigmoid, a temperature or an intercept.
 
-    With one or two parameters per map, it needs fewer rows than
-    :class:`RobustIsotonicCalibrator`. It minimises the same Brier objectives, and its outputs are
-    never exactly 0 or 1.
+    .. math::
+
+        \min_{a \ge 0,\, b} \; \operatorname{mean}_e \;
+        \frac{1}{n_e} \sum_{i \in e} (\sigma(a s_i + b) - y_i)^2
+
+    Here :math:`s_i` is the model's logit, and :math:`e` an environment of :math:`n_e` rows. A
+    temperature has :math:`b = 0`, and an intercept :math:`a = 1`. With so few parameters it needs
+    fewer rows than :class:`RobustIsotonicCalibrator`, and its outputs are never exactly 0 or 1.
 
     Read more in :doc:`/calibration`.
 
@@ -38,7 +43,7 @@ class RobustLogisticCalibrator(BaseCalibrator):
         The mean of the environments' Brier scores; the worst of them; the worst excess over
         what the same method reaches on an environment alone; or the mean over rows.
     cv : int, splitter or list of splits, default=None
-        How to cross-fit an unfitted classifier. None means up to 5 stratified folds.
+        How to cross-fit an unfitted classifier, as for :class:`RobustIsotonicCalibrator`.
     shrinkage : float, default=30
         Each environment is judged as if it also held this many rows of the pooled data.
     max_iter : int, default=500
@@ -73,6 +78,15 @@ class RobustLogisticCalibrator(BaseCalibrator):
     >>> calibrator = RobustLogisticCalibrator("precomputed", method="temperature")
     >>> round(calibrator.fit(logits, y, groups=sites).temperature_, 1)
     2.0
+
+    References
+    ----------
+    Wald, Feder, Greenfeld and Shalit, "On Calibration and Out-of-Domain Generalization".
+
+    Platt, "Probabilistic Outputs for Support Vector Machines and Comparisons to Regularized
+    Likelihood Methods".
+
+    Guo, Pleiss, Sun and Weinberger, "On Calibration of Modern Neural Networks".
     """
 
     _rules: ClassVar[dict[str, Rule]] = BaseCalibrator._rules | {

@@ -18,6 +18,7 @@ from scipy.special import expit, log_softmax, softmax
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.decomposition import PCA
+from sklearn.ensemble import VotingClassifier
 from sklearn.exceptions import NotFittedError
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.frozen import FrozenEstimator
@@ -25,7 +26,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import brier_score_loss, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import PolynomialFeatures
+from sklearn.preprocessing import OneHotEncoder, PolynomialFeatures
 from sklearn.tree import DecisionTreeClassifier
 
 from skunderspec import AdaptedClassifier
@@ -172,15 +173,19 @@ def test_only_the_columns_that_the_model_reads_are_used(library):
     assert adapted.mean_change_ < 0.05
 
 
-def test_a_pipeline_needs_only_its_own_columns_to_predict():
-    frame = pd.DataFrame(X[:, :3], columns=["a", "b", "c"]).assign(
-        label=Y, rare=np.arange(3000) % 100 == 0
-    )
-    kept = make_column_transformer(("passthrough", ["a", "b", "rare"]))
-    model = make_pipeline(kept, DecisionTreeClassifier(max_depth=4)).fit(frame, Y | frame["rare"])
-    adapted = AdaptedClassifier(FrozenEstimator(model)).fit(frame[:300], Y[:300])
+def test_a_pipeline_reads_what_reaches_its_learner_and_needs_no_other_columns_to_predict():
+    frame = pd.DataFrame(X[:600, :3], columns=["a", "b", "c"])
+    frame = frame.assign(label=Y[:600], rare=np.where(np.arange(600) % 60, "no", "yes"))
+    kept = make_column_transformer(("passthrough", ["a", "b"]), (OneHotEncoder(), ["rare"]))
+    stump = make_pipeline(kept, DecisionTreeClassifier(max_depth=1)).fit(frame, Y[:600])
+    adapted = AdaptedClassifier(FrozenEstimator(stump)).fit(frame, Y[:600])
     assert adapted.columns_used_ == ["a", "b", "rare"]
     assert_array_equal(adapted.predict(frame[["rare", "b", "a"]]), adapted.predict(frame))
+
+    vote = VotingClassifier([("stump", stump)], voting="soft").fit(frame, Y[:600])
+    assert AdaptedClassifier(vote).fit(frame, Y[:600]).columns_used_ == ["a"]
+    bare = DecisionTreeClassifier(max_depth=1).fit(X[:, :3], Y)
+    assert AdaptedClassifier(bare).fit(X[:50, :3], Y[:50]).columns_used_ == [0, 1, 2]
 
 
 @pytest.mark.parametrize("n_visits", [2, 6])
