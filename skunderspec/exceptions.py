@@ -18,7 +18,7 @@ class EnvironmentWarning(UserWarning):
 
 
 class DataScaleWarning(UserWarning):
-    """A column holds wild values, or other rows seem not to have been preprocessed like ``X``."""
+    """Unlabeled or validation rows seem not to have been preprocessed like ``X``."""
 
 
 class CollapseWarning(UserWarning):

@@ -3,6 +3,7 @@
 from skunderspec.datasets._collages import fetch_collages, make_collages
 from skunderspec.datasets._colored_digits import make_colored_digits
 from skunderspec.datasets._confounded import make_confounded, make_confounded_environments
+from skunderspec.datasets._hospitals import make_hospitals
 from skunderspec.datasets._linear_gaussian import (
     make_linear_gaussian_classification,
     make_linear_gaussian_regression,
@@ -17,6 +18,7 @@ __all__ = [
     "make_colored_digits",
     "make_confounded",
     "make_confounded_environments",
+    "make_hospitals",
     "make_linear_gaussian_classification",
     "make_linear_gaussian_regression",
     "make_redundant_cues",
