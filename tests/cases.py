@@ -49,15 +49,19 @@ IRM = Case("MultiEnvironmentClassifier", _NETWORK)
 ENSEMBLE = Case("DiverseEnsembleClassifier", _NETWORK | {"n_estimators": 2})
 REWEIGHTED = Case("ReweightedClassifier", {"random_state": 0})
 ADAPTED = Case("AdaptedClassifier", {"estimator": FrozenOnFirstUse(LogisticRegression())})
+THRESHOLD = Case(
+    "RobustThresholdClassifier",
+    {"estimator": LogisticRegression(), "confidence": 0.5, "target": 0.8, "cv": 2},
+)
 PCA = Case("ManifoldProjector", {"random_state": 0}, "-pca")
 VAE = Case("ManifoldProjector", _NETWORK | {"method": "vae"}, "-vae")
 
 CALIBRATORS = [ISOTONIC, LOGISTIC]
 SUPERVISED_NETWORKS = [CLOVE, REGRESSOR, IRM, ENSEMBLE]
 NETWORKS = [*SUPERVISED_NETWORKS, VAE]
-SITE_AWARE = [*CALIBRATORS, CLOVE, REGRESSOR, IRM, REWEIGHTED]
+SITE_AWARE = [*CALIBRATORS, CLOVE, REGRESSOR, IRM, REWEIGHTED, THRESHOLD]
 CLASSIFIERS = [*CALIBRATORS, CLOVE, IRM, ENSEMBLE, REWEIGHTED, ADAPTED]
-EVERY = [*CALIBRATORS, *NETWORKS, PCA, REWEIGHTED, ADAPTED]
+EVERY = [*CALIBRATORS, *NETWORKS, PCA, REWEIGHTED, ADAPTED, THRESHOLD]
 
 
 def each(cases):
@@ -71,6 +75,15 @@ def site_data(n_samples=240, n_sites=3, n_classes=2, seed=0):
     X = rng.normal(size=(n_samples, 6)) + np.outer(y, [1.5, 1, -1, 0, 0, 0])
     X[:, 3] += sites / 2
     return np.round(8 * X) / 8, y, sites
+
+
+def unstable_data(n_samples=360, n_sites=3, seed=0):
+    """`site_data` whose last column nearly gives the label at all sites but the last."""
+    X, y, sites = site_data(n_samples, n_sites, seed=seed)
+    holds = np.random.RandomState(seed + 1).rand(n_samples) < np.where(sites < n_sites - 1, 1, 0.6)
+    X[:, :3] -= np.outer(y, [0.5, 0.75, -0.75])
+    X[:, 5] = y == holds
+    return X, y, sites
 
 
 def shortcut_data(cell_size=800, n_classes=2, agreement=(0.99, 0.85), seed=0):
@@ -91,6 +104,8 @@ def fit(estimator, X, y, sites, **options):
 
 def output(estimator, X):
     """The most detailed thing that the estimator says about each row."""
+    if isinstance(estimator, skunderspec.RobustThresholdClassifier):
+        return estimator.predict_proba(X) - estimator.threshold_
     if is_classifier(estimator):
         return estimator.predict_proba(X)
     return estimator.predict(X) if is_regressor(estimator) else estimator.transform(X)

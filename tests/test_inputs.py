@@ -8,7 +8,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 from skunderspec.calibration import ModelAdapter
-from skunderspec.exceptions import DataScaleWarning
 from tests import cases
 from tests.cases import each, fit, fitted_output, output, site_data
 
@@ -83,7 +82,7 @@ def test_feature_names_are_kept_and_checked(case, library):
         output(estimator, frame[NAMES[::-1]])
 
 
-@each(cases.CLASSIFIERS)
+@each([*cases.CLASSIFIERS, cases.THRESHOLD])
 def test_any_labels_give_the_same_probabilities(case):
     plain = fit(case.make(), X, Y, SITES)
     words = np.array(["no", "yes"])[Y]
@@ -94,7 +93,7 @@ def test_any_labels_give_the_same_probabilities(case):
         assert_array_equal(estimator.predict(X), np.unique(labels)[plain.predict(X)])
 
 
-@each(cases.CLASSIFIERS)
+@each([*cases.CLASSIFIERS, cases.THRESHOLD])
 def test_a_missing_label_is_refused(case):
     with pytest.raises(ValueError, match=r"missing .* in 1 row"):
         fit(case.make(), X, [None, *np.array(["no", "yes"])[Y[1:]]], SITES)
@@ -171,14 +170,14 @@ def test_the_scale_of_a_column_changes_nothing(case):
     assert_allclose(fitted_output(case.make(**fixed), awkward, Y, SITES), expected, atol=1e-4)
 
 
-@each([cases.REWEIGHTED, cases.VAE])
-def test_a_row_with_a_wild_cell_is_left_out_and_its_column_named(case):
-    spoiled = pd.DataFrame(X, columns=NAMES)
-    spoiled.loc[7, "d"] = 99999
-    with pytest.warns(DataScaleWarning, match="Column 'd'"):
-        found = output(fit(case.make(), spoiled, Y, SITES), spoiled)
-    expected = fitted_output(case.make(), X, Y, SITES, sample_weight=np.arange(len(Y)) != 7)
-    assert_allclose(found[8:], expected[8:], atol=1e-5)
+@each([cases.REWEIGHTED, cases.CLOVE, cases.IRM])
+def test_a_wild_cell_hardly_moves_the_other_rows(case):
+    linear = {"hidden_layer_sizes": (), "max_iter": 30} if case in cases.NETWORKS else {}
+    spoiled = X.copy()
+    spoiled[7, 0] = 99999
+    found = fitted_output(case.make(**linear), spoiled, Y, SITES)
+    expected = fitted_output(case.make(**linear), X, Y, SITES)
+    assert np.abs(found - expected)[8:].mean() < 0.02
 
 
 def first_column(X):

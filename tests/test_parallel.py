@@ -46,7 +46,8 @@ def compare(n_jobs):
 
 def reweight(n_jobs):
     data = cases.shortcut_data()
-    model = cases.REWEIGHTED.make(n_jobs=n_jobs).fit(data.X, data.y, groups=data.groups)
+    model = cases.REWEIGHTED.make(estimator=LogisticRegression(), n_jobs=n_jobs)
+    model.fit(data.X, data.y, groups=data.groups)
     assert model.shortcut_found_
     return np.r_[model.row_weights_, model.evidence_["value"]]
 

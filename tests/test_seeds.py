@@ -15,11 +15,12 @@ from torch import nn
 
 from skunderspec import datasets
 from skunderspec.manifold import intrinsic_dimension
+from skunderspec.shortcuts import find_shortcuts
 from tests import cases
-from tests.cases import each, fitted_output, site_data
+from tests.cases import each, fitted_output, unstable_data
 
 pytestmark = cases.QUIET
-DATA = site_data()
+DATA = unstable_data(240)
 
 
 def small_module():
@@ -52,10 +53,6 @@ def draw_with_the_global_seed(seed, draw):
         np.random.set_state(before)  # noqa: NPY002
 
 
-def p_value(model):
-    return model.evidence_["value"]["p_value"]
-
-
 ROWS = np.arange(240)
 UNSEEDED = {
     "collages": lambda: datasets.make_collages(n_samples=20, n_test=5, rotate=True).X,
@@ -69,7 +66,11 @@ UNSEEDED = {
     "two bits": lambda: datasets.make_two_bit(20).X,
     "dimension": lambda: intrinsic_dimension(DATA[0], max_samples=50, random_state=None),
     "vae": lambda: fitted_output(cases.VAE.make(random_state=None), *DATA),
-    "reweighted": lambda: p_value(cases.fit(cases.REWEIGHTED.make(random_state=None), *DATA)),
+    "reweighted": lambda: cases.fit(
+        cases.REWEIGHTED.make(random_state=None), *DATA
+    ).shortcuts_.table["gain"],
+    "shortcuts": lambda: find_shortcuts(*DATA[:2]).table["gain"],
+    "hospitals": lambda: datasets.make_hospitals(5).X["pulse"],
 }
 
 
@@ -104,6 +105,21 @@ def test_threads_give_the_serial_result(case, changes):
     serial = Parallel(n_jobs=1)(jobs)
     with parallel_config(backend="threading"):
         assert_array_equal(Parallel(n_jobs=2)(jobs), serial)
+
+
+@each([cases.CLOVE, cases.REWEIGHTED])
+def test_threads_give_the_serial_result_where_a_shortcut_is_found(case):
+    data = datasets.make_two_bit(1500, spurious_noise=(0.02, 0.3), random_state=0)
+
+    def probabilities(seed):
+        model = type(case.make())(random_state=seed).fit(data.X, data.y, groups=data.groups)
+        assert model.shortcut_found_
+        return model.predict_proba(data.patterns)
+
+    before, serial = global_state(), [probabilities(seed) for seed in (0, 1)]
+    with parallel_config(backend="threading"):
+        assert_array_equal(Parallel(n_jobs=2)(map(delayed(probabilities), (0, 1))), serial)
+    assert global_state() == before
 
 
 @each(cases.SUPERVISED_NETWORKS)

@@ -8,22 +8,34 @@ import pandas as pd
 import polars as pl
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.model_selection import GridSearchCV, GroupKFold, LeaveOneGroupOut, cross_validate
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    LeaveOneGroupOut,
+    cross_val_score,
+    cross_validate,
+)
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from skunderspec.exceptions import EnvironmentWarning, MissingGroupsWarning
+from skunderspec.exceptions import EnvironmentWarning
 from skunderspec.metrics import make_environment_scorer
 from tests import cases
-from tests.cases import each, fitted_output, output, site_data
+from tests.cases import each, fitted_output, output, site_data, unstable_data
 
 pytestmark = [cases.QUIET, each(cases.SITE_AWARE)]
-X, Y, SITES = site_data(360)
+X, Y, SITES = unstable_data()
 NAMES = np.array(["<a>", "_b", "c$"])[SITES]
 
 
 def count_environments(estimator, X, y):
     return len((estimator[-1] if hasattr(estimator, "steps") else estimator).environments_)
+
+
+def test_the_sites_matter_on_these_rows(case):
+    shuffled = np.random.default_rng(0).permutation(SITES)
+    real, other = (fitted_output(case.make(), X, Y, sites) for sites in (SITES, shuffled))
+    assert np.abs(real - other).max() > 0.002
 
 
 @pytest.mark.parametrize("in_pipeline", [False, True])
@@ -35,13 +47,22 @@ def test_with_routing_a_search_passes_sites_unasked(case, in_pipeline, routing):
     assert count_environments(search.best_estimator_, X, Y) == 3
 
 
-def test_without_routing_a_search_warns_and_shows_the_fix(case):
-    with pytest.warns(MissingGroupsWarning, match=r"set_config\(enable_metadata_routing=True\)"):
-        GridSearchCV(case.make(), {}, cv=LeaveOneGroupOut()).fit(X, Y, groups=NAMES)
+def test_without_routing_lost_sites_are_refused_with_the_fix(case):
+    model, cv = make_pipeline(StandardScaler(), case.make()), LeaveOneGroupOut()
+    for call in (
+        lambda: GridSearchCV(model, {}, cv=cv).fit(X, Y, groups=NAMES),
+        lambda: cross_validate(case.make(), X, Y, groups=NAMES, cv=cv),
+        lambda: cross_val_score(model, X, Y, groups=NAMES, cv=cv, n_jobs=2),
+    ):
+        with pytest.raises(ValueError, match=r"set_config\(enable_metadata_routing=True\)"):
+            call()
+    options = {"cv": [(SITES < 2, SITES == 2)], "scoring": count_environments}
+    passed = cross_val_score(case.make(), X, Y, groups=NAMES, params={"groups": NAMES}, **options)
+    assert passed.tolist() == [2]
 
 
 def test_nested_search(case, routing, monkeypatch):
-    rows, labels, sites = site_data(240, n_sites=4)
+    rows, labels, sites = unstable_data(240, n_sites=4)
     estimator, seen = case.make(), []
     plain_fit = type(estimator).fit
 

@@ -68,7 +68,7 @@ def make_hospitals(
 
 
 def _patients(habits: np.ndarray, rng: np.random.RandomState) -> tuple[pd.DataFrame, np.ndarray]:
-    """``habits`` is each patient's chance that the test is ordered if, and only if, they are ill."""
+    """``habits`` is each patient's chance that having the test agrees with being ill."""
     n = len(habits)
     is_ill = rng.uniform(size=n) < 0.4
     is_tested = is_ill == (rng.uniform(size=n) < habits)
