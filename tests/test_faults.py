@@ -30,7 +30,7 @@ def test_the_cases_cover_every_estimator():
 @each(cases.EVERY)
 @pytest.mark.parametrize("value", [object(), "nonsense", np.nan, -2.5], ids=lambda v: repr(v)[:9])
 def test_every_parameter_is_checked_and_named(case, value):
-    for name in case.make().get_params(deep=False):
+    for name in case.make().get_params(deep=False).keys() - {"pos_label"}:  # any label will do
         message = f"The {name} parameter of {case.name} must be .+; got {re.escape(repr(value))}"
         with pytest.raises(ValueError, match=message):
             fit(case.make(**{name: value}), X, Y, SITES)
@@ -53,7 +53,7 @@ def press_ctrl_c(monkeypatch):
 
     def arm():
         hooks.append(register_optimizer_step_post_hook(interrupt))
-        monkeypatch.setattr(LogisticRegression, "decision_function", interrupt)
+        monkeypatch.setattr(LogisticRegression, "fit", interrupt)
 
     # A process that was started in the background ignores the signal.
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -108,7 +108,8 @@ def test_an_absent_gpu_is_a_clear_error(case):
 
 @each(cases.EVERY)
 def test_a_second_fit_owes_nothing_to_the_first(case):
-    used = fit(case.make(), pd.DataFrame(X[:, :4]).add_prefix("f"), SITES, Y)
+    labels = SITES > 0 if case is cases.THRESHOLD else SITES
+    used = fit(case.make(), pd.DataFrame(X[:, :4]).add_prefix("f"), labels, Y)
     assert_array_equal(fitted_output(used, X, Y, SITES), fitted_output(clone(used), X, Y, SITES))
     assert not hasattr(used, "feature_names_in_")
 

@@ -123,6 +123,8 @@ def test_near_twins_are_both_named(case):
 )
 def test_an_awkward_site_gives_a_valid_result_and_is_named(case, odd_rows, weight):
     harmless = case is cases.REGRESSOR and odd_rows.sum() > 1 and Y[odd_rows].all()
+    # The threshold's promise counts the sites that have events, which its own tests check.
+    harmless |= case is cases.THRESHOLD and weight > 0
     with nullcontext() if harmless else pytest.warns(EnvironmentWarning, match="'odd'"):
         estimator = case.make().fit(
             X, Y, np.where(odd_rows, weight, 1), groups=np.where(odd_rows, "odd", NAMES)
