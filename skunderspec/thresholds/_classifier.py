@@ -17,18 +17,25 @@ from skunderspec._evidence import find_units
 from skunderspec._parameters import Rule, fit_method, one_of
 from skunderspec._rows import count_rows
 from skunderspec._saving import Saved
+from skunderspec._score_columns import read_scores
 from skunderspec._searches import UsesGroups
 from skunderspec._validation import encode_groups
-from skunderspec._warn import warn
 from skunderspec.calibration import _scores, _sources
 from skunderspec.calibration._base import CLASSIFIER, BaseCalibrator, accept_what_it_does
 from skunderspec.calibration._scores import CalibrationRows
 from skunderspec.exceptions import MissingGroupsWarning
-from skunderspec.thresholds._positive import binary_labels, of_class, position_of
+from skunderspec.thresholds._positive import (
+    binary_labels,
+    is_one_column,
+    of_class,
+    position_of,
+    positive_label,
+)
 from skunderspec.thresholds._robust import RULES, robust_threshold
 from skunderspec.thresholds._sites import Goal, cautious_rank
 
 _SATURATED = 30  # beyond this logit, different scores round to one probability
+_AFFIRMATIVE = ("yes", "true", "positive", "1")
 
 
 class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimator):
@@ -60,8 +67,9 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
     confidence : float, default=0.9
         The chance that it does.
     pos_label : label, default=None
-        The class to flag. By default ``classes_[1]``. A single column of precomputed scores is
-        this class's.
+        The class to flag. By default ``classes_[1]``, unless that is a name such as "healthy"
+        and clearly the more common, which is refused. A single column of precomputed scores is this
+        class's.
     cv : int, splitter or list of splits, default=None
         How an unfitted model is cross-fitted. By default whole sites are held out, in five folds.
     n_jobs : int, default=None
@@ -70,10 +78,11 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
     Attributes
     ----------
     threshold_ : float
-        A row is flagged if its score for ``pos_label_`` is at least this.
+        A row is flagged if its score for ``pos_label_`` is at least this. The score is the column
+        of :meth:`predict_proba`. Precomputed scores keep their own units, as does a model's
+        ``decision_function`` if it has no probabilities or they would round to 1.
     score_type_ : {"probability", "logit"}
-        What that score is: the column of :meth:`predict_proba`, or else the model's
-        ``decision_function`` or the precomputed scores, in their own units.
+        What the model gives.
     result_ : ~skunderspec.thresholds.RobustThreshold
         The promise and its price in the other measures, at each known site. Print it.
     pos_label_ : label
@@ -186,14 +195,14 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
         self : object
             The fitted classifier.
         """
-        rows = self._fit_model(X, y, sample_weight, groups, clusters, fit_params)
+        rows, position = self._fit_model(X, y, sample_weight, groups, clusters, fit_params)
         if isinstance(X_unlabeled, tuple) and len(X_unlabeled) == 1:
             (X_unlabeled,) = X_unlabeled
         has_groups = groups is not None or len(rows.environments) > 1  # they may come by an alias
         has_features = X_unlabeled is not None and self.estimator_ is not None
         self.result_ = robust_threshold(
-            rows.labels == self._position_,
-            self._positive(rows.scores),
+            rows.labels == position,
+            self._of_class(rows.scores, position),
             groups=rows.environments[rows.codes] if has_groups else None,
             y_score_new=None if X_unlabeled is None else self._score(X_unlabeled),
             metric=self.metric,
@@ -216,13 +225,13 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
         """The model's probabilities, (n_samples, 2). Other scores are read as logits."""
         check_is_fitted(self)
         scores = self._score(X)
-        p = scores if self.score_type_ == "probability" else expit(scores)
+        p = scores if self._uses_probabilities_ else expit(scores)
         return np.column_stack([1 - p, p] if self.pos_label_ == self.classes_[1] else [p, 1 - p])
 
     def _fit_model(
         self, X: Any, y: Any, sample_weight: Any, groups: Any, clusters: Any, params: dict
-    ) -> CalibrationRows:
-        """Set all that turns X into scores, and score the rows without having trained on them."""
+    ) -> tuple[CalibrationRows, int]:
+        """The rows' held-out scores, and the position of the positive class in their classes."""
         labels, _ = _sources.check_targets(y, None)
         found, pos_label, coded = _scores.distinct(labels), self.pos_label, labels
         if len(found) > 2:
@@ -238,28 +247,31 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
                 self, X, coded, sample_weight, groups, params, clusters, by_site=True
             )
         _sources.keep_source(self, model, X, rows)
-        self._source_ = {"classes_": rows.classes, "score_type_": rows.score_type}
-        self._position_ = position_of(pos_label, rows.classes)
+        position = position_of(pos_label, rows.classes)
         if coded is labels:
-            self.classes_, self.pos_label_ = rows.classes, rows.classes.item(self._position_)
+            self.classes_, self.pos_label_ = rows.classes, rows.classes.item(position)
             if self.pos_label is None:
-                _warn_if_unlikely(self.pos_label_, rows)
+                _refuse_unlikely(self.pos_label_, rows)
         else:
             self.classes_, self.pos_label_ = found, labels.item(coded.argmax())
-        has_probabilities = hasattr(model, "predict_proba") and abs(rows.scores).max() < _SATURATED
-        self.score_type_ = "probability" if has_probabilities else rows.score_type
-        return rows
+        self.score_type_ = rows.score_type
+        self._uses_probabilities_ = rows.score_type == "probability" or (
+            hasattr(model, "predict_proba") and bool(abs(rows.scores).max() < _SATURATED)
+        )
+        return rows, position
 
     def _score(self, X: Any) -> np.ndarray:
-        # The source may name its classes and its scores otherwise than this classifier does.
-        source = object.__new__(type(self))
-        vars(source).update(vars(self) | self._source_)
-        return self._positive(_sources.new_scores(source, X))
+        position = position_of(self.pos_label_, self.classes_)
+        if self.estimator_ is None and position == 0 and is_one_column(X):
+            positive_label(X, self.classes_, self.pos_label_)
+            return self._of_class(_sources.given_scores(self, read_scores(X), "X"), 1)
+        return self._of_class(_sources.new_scores(self, X), position)
 
-    def _positive(self, reduced: np.ndarray) -> np.ndarray:
-        given = self._source_["score_type_"]
-        scores = of_class(reduced, self._position_, given)
-        return scores if given == self.score_type_ else expit(scores)
+    def _of_class(self, reduced: np.ndarray, position: int) -> np.ndarray:
+        scores = of_class(reduced, position, self.score_type_)
+        return (
+            expit(scores) if self._uses_probabilities_ and self.score_type_ == "logit" else scores
+        )
 
     def get_metadata_routing(self) -> MetadataRouter:
         """How ``fit`` shares metadata between itself, an unfitted model and the splitter."""
@@ -282,16 +294,11 @@ def _units_within_sites(rows: CalibrationRows, clusters: Any) -> np.ndarray:
     return np.where(is_site, -1 - told, rows.units)
 
 
-def _warn_if_unlikely(assumed: Any, rows: CalibrationRows) -> None:
+def _refuse_unlikely(assumed: Any, rows: CalibrationRows) -> None:
     """By sorted order, "healthy" would be flagged rather than "disease"."""
-    is_name = isinstance(assumed, str) and assumed.casefold() not in (
-        "yes",
-        "true",
-        "positive",
-        "1",
-    )
+    is_name = isinstance(assumed, str) and assumed.casefold() not in _AFFIRMATIVE
     if is_name and rows.labels.mean() > 0.6:
-        warn(
-            f"The class to flag is taken to be {assumed!r}, the second of the model's, although it "
-            "is the more common. Name the class with pos_label."
+        raise ValueError(
+            f"By their order, the class to flag would be {assumed!r}, which is the more common. "
+            f"Say which it is, with pos_label={rows.classes.item(0)!r} or pos_label={assumed!r}."
         )

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from skunderspec._columns import check_number_columns
 from skunderspec._score_columns import class_of_single_column, read_scores
 from skunderspec._validation import quote
 from skunderspec.calibration import _scores, _sources
@@ -30,22 +31,28 @@ def of_class(reduced: np.ndarray, position: int, score_type: str) -> np.ndarray:
     return probabilities if position else 1 - probabilities
 
 
-def binary_labels(y: Any, scores: Any, pos_label: Any) -> tuple[Any, Any]:
-    """``y`` and ``pos_label``, recoded if need be so that a single column is the second class's.
+def is_one_column(scores: Any) -> bool:
+    return read_scores(check_number_columns(scores), name="X")[0].size == 1
 
-    A single column is that of the positive class, which ``pos_label`` or the column may name.
-    """
-    if read_scores(scores)[0].size > 1:
-        return y, pos_label
-    labels, _ = _sources.check_targets(y, None)
-    classes = _scores.distinct(labels)
-    named = class_of_single_column(scores, classes)
+
+def positive_label(column: Any, classes: np.ndarray, pos_label: Any) -> Any:
+    """The class of a single column, which ``pos_label`` or the column may name. Else None."""
+    named = class_of_single_column(column, classes)
     if named is not None and pos_label not in (None, named):
         raise ValueError(
             f"The scores are named for the class {named!r}, but pos_label is {pos_label!r}. Pass "
             "the scores of that class."
         )
-    pos_label = pos_label if named is None else named
+    return pos_label if named is None else named
+
+
+def binary_labels(y: Any, scores: Any, pos_label: Any) -> tuple[Any, Any]:
+    """``y`` and ``pos_label``, recoded if need be so that a single column is the second class's."""
+    if not is_one_column(scores):
+        return y, pos_label
+    labels, _ = _sources.check_targets(y, None)
+    classes = _scores.distinct(labels)
+    pos_label = positive_label(scores, classes, pos_label)
     if pos_label is None or len(classes) == 1:
         return y, None
     position_of(pos_label, classes)

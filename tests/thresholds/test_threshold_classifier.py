@@ -115,8 +115,17 @@ def test_any_labels_give_the_same_decisions(labels, pos_label):
         assert fitted.pos_label_ == labels[1]
 
 
-def test_flagging_the_healthy_is_questioned():
-    with pytest.warns(UserWarning, match=r"taken to be 'healthy'.* pos_label"):
+def test_a_column_may_name_the_class_to_flag():
+    column, y = pd.DataFrame({"disease": P}), np.where(Y, "disease", "healthy")
+    fitted = RobustThresholdClassifier("precomputed").fit(column, y)
+    flagged = robust_threshold(Y, P).threshold <= P
+    assert_array_equal(fitted.predict(column) == "disease", flagged)
+    with pytest.raises(ValueError, match="named for the class 'healthy'"):
+        fitted.predict(pd.Series(P, name="healthy"))
+
+
+def test_flagging_the_healthy_is_not_assumed():
+    with pytest.raises(ValueError, match=r"would be 'healthy'.* pos_label='disease'"):
         RobustThresholdClassifier(LogisticRegression()).fit(X, np.where(Y, "disease", "healthy"))
 
 
