@@ -47,3 +47,8 @@ def load_task(name: str) -> Task:
 def worst_cell(predicted: np.ndarray, y: np.ndarray, attribute: np.ndarray) -> float:
     """The lowest accuracy, in percent, among the combinations of class and attribute."""
     return 100 * pd.Series(predicted == y).groupby([y, attribute]).mean().min()
+
+
+def mean_cell(predicted: np.ndarray, y: np.ndarray, attribute: np.ndarray) -> float:
+    """The mean accuracy, in percent, over those combinations."""
+    return 100 * pd.Series(predicted == y).groupby([y, attribute]).mean().mean()

@@ -1,11 +1,11 @@
-"""ReweightedClassifier gains where environments expose a shortcut, and does no harm elsewhere.
+"""ReweightedClassifier removes shortcuts that are shown to be unstable, and does no harm elsewhere.
 
-Name the parts to run, or none for all: gains, networks, others, harm, regions, level.
+Name the parts to run, or none for all: one_site, sites, stroke, trees, networks, harm, no_shortcut.
 """
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import product
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 from lightgbm import LGBMClassifier
 from scipy import sparse
+from scipy.special import expit
 from sklearn.base import clone
 from sklearn.cluster import KMeans
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_digits
@@ -23,199 +24,266 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Bunch
 
 import skunderspec
-from benchmarks._data import ENVIRONMENT_SETS, load_environments
+from benchmarks._data import ENVIRONMENT_SETS, FURTHER_SETS, load_clusters, load_environments
 from benchmarks._report import mean_and_error, show
-from benchmarks._shortcut_tasks import TASKS, Task, load_task, worst_cell
+from benchmarks._shortcut_tasks import TASKS, load_task, mean_cell, worst_cell
 from skunderspec import ReweightedClassifier
-from skunderspec.datasets import make_confounded_environments
+from skunderspec._rows import take_rows
+from skunderspec._table import TableVectorizer
+from skunderspec.datasets import make_confounded, make_confounded_environments
 
-
-SEEDS = range(200, 205)
-N_DRAWS = 100
-LOGISTIC = make_pipeline(StandardScaler(), LogisticRegression(C=0.01))
+SEEDS = range(300, 305)
+MOST_SITES = 8  # of each data set that are left out in turn
 TREES = LGBMClassifier(n_estimators=40, colsample_bytree=0.2, max_bin=15, n_jobs=1, verbose=-1)
 
 Method = Callable[[Bunch, int], Any]
 
 
-def reweighted(estimator: Any = None) -> Method:
-    return lambda data, seed: ReweightedClassifier(estimator, random_state=seed).fit(
-        data.X, data.y, groups=data.groups
-    )
+def reweighted(estimator: Any = None, *, given: str = "groups", **settings: Any) -> Method:
+    def fit(data: Bunch, seed: int) -> Any:
+        model = ReweightedClassifier(estimator, random_state=seed, **settings)
+        return model.fit(data.X, data.y, **({given: data[given]} if given else {}))
+
+    return fit
 
 
-def plain(estimator: Any = None) -> Method:
-    """Without environments, the result is the plain model."""
-    return lambda data, seed: ReweightedClassifier(estimator, random_state=seed).fit(data.X, data.y)
-
-
-def network(name: str, *arguments: str) -> Method:
-    return lambda data, seed: getattr(skunderspec, name)(*arguments, random_state=seed).fit(
-        data.X, data.y, groups=data.groups
-    )
-
-
-def oracle(*, shrink: bool) -> Method:
-    """The true attribute marks the rows. The weights keep their sum, or shrink as ours do."""
+def by_hand(estimator: Any = None, *, is_oracle: bool = False) -> Method:
+    """The same model, plain or with weights that make the true attribute independent of y."""
 
     def fit(data: Bunch, seed: int) -> Any:
-        weights = upweight(data.y, data.y != data.attribute, np.ones(len(data.y)))
-        weights /= 1 if shrink else weights.mean()
-        model = clone(LOGISTIC).set_params(standardscaler__with_mean=not sparse.issparse(data.X))
+        weights = np.ones(len(data.y))
+        if is_oracle:
+            shares = pd.crosstab(data.y, data.attribute, normalize="index").to_numpy()
+            weights = shares.mean(axis=0)[data.attribute] / shares[data.y, data.attribute]
+            weights *= (np.bincount(data.y) / np.bincount(data.y, weights))[data.y]
+            weights *= weights.sum() / (weights @ weights)
+        if estimator is not None:
+            return clone(estimator).fit(data.X, data.y, sample_weight=weights)
+        scaler = StandardScaler(with_mean=not sparse.issparse(data.X))
+        model = make_pipeline(scaler, LogisticRegression(C=5 / data.X.shape[1], max_iter=1000))
         return model.fit(data.X, data.y, logisticregression__sample_weight=weights)
 
     return fit
 
 
-def compare(methods: dict[str, Method], tasks: dict[str, tuple[Task, Any]]) -> None:
+def compare(methods: dict[str, Method], draws: Iterable[tuple[str, str, int, Bunch]]) -> None:
     records = []
-    for (name, (task, agreement)), seed in product(tasks.items(), SEEDS):
-        data = make_confounded_environments(*task, agreement=agreement, random_state=seed)
+    for design, task, seed, data in draws:
         for method, fit in methods.items():
             model = fit(data, seed)
-            predicted = model.predict(data.X_test)
-            worst = worst_cell(predicted, data.y_test, data.attribute_test)
-            found = bool(getattr(model, "shortcut_found_", False))
-            records.append((method, name, worst, 100 * np.mean(predicted == data.y_test), found))
-    runs = pd.DataFrame(records, columns=["method", "task", "worst cell", "accuracy", "found"])
-    cells = runs.groupby(["method", "task"], sort=False)
-    for measure in ("worst cell", "accuracy"):
-        table = cells[measure].agg(mean_and_error).unstack().loc[list(methods), list(tasks)]
-        show(f"{measure}, %", table.assign(mean=runs.groupby("method")[measure].mean()))
-    show(f"Shortcuts found, of {len(SEEDS)}", cells["found"].sum().unstack())
+            cells = model.predict(data.X_test), data.y_test, data.attribute_test
+            removed = bool(getattr(model, "removed_", None))
+            records.append((design, task, method, mean_cell(*cells), worst_cell(*cells), removed))
+    columns = ["design", "task", "method", "mean cell", "worst cell", "removed"]
+    runs = pd.DataFrame(records, columns=columns)
+    for keys in ["design", "task", "method"], ["design", "method"]:
+        cells = runs.groupby(keys, sort=False)
+        table = cells[["mean cell", "worst cell"]].agg(mean_and_error)
+        show("Accuracy, %", table.join(cells["removed"].agg(removed="sum", fits="size")))
 
 
-def three_tasks() -> dict[str, tuple[Task, Any]]:
-    return {name: (load_task(name), (0.99, 0.9)) for name in TASKS}
+def one_site() -> None:
+    def draws(names: Iterable[str]) -> Iterator[tuple[str, str, int, Bunch]]:
+        for name in names:
+            task = load_task(name)
+            for agreement, seed in product((0.95, 0.85), SEEDS):
+                data = make_confounded(*task, agreement=agreement, random_state=seed)
+                yield f"{agreement:.0%}", name, seed, data
 
-
-def gains() -> None:
     methods = {
-        "plain, default": plain(),
-        "reweighted, default": reweighted(),
-        "plain, C=0.01": plain(LOGISTIC),
-        "reweighted, C=0.01": reweighted(LOGISTIC),
-        "oracle, C=0.01": oracle(shrink=False),
-        "oracle, C=0.01, our weights": oracle(shrink=True),
-        "plain, trees": plain(TREES),
-        "reweighted, trees": reweighted(TREES),
+        "plain": by_hand(),
+        "remove=1": reweighted(given="", remove=1),
+        "unlabeled rows": reweighted(given="X_unlabeled"),
+        "oracle": by_hand(is_oracle=True),
     }
-    compare(methods, three_tasks())
+    compare(methods, draws(TASKS))
+    compare(methods, draws(["four-animals"]))
+
+
+def with_sites(*designs: str) -> Iterator[tuple[str, str, int, Bunch]]:
+    for name in TASKS:
+        task = load_task(name)
+        for design, seed in product(designs, SEEDS):
+            agreement = {"95/80": (0.95, 0.8), "95/95": (0.95, 0.95)}.get(design, (0.99, 0.9))
+            data = make_confounded_environments(*task, agreement=agreement, random_state=seed)
+            rng, rows = np.random.default_rng(seed), np.arange(len(data.y))
+            if design == "500 rows":
+                rows = rng.permutation(rows)[:500]
+            elif design == "25% positives":
+                rows = rows[(data.y == 0) | (rng.random(len(rows)) < 1 / 3)]
+            elif design in ("40 sites", "95/95"):
+                data.groups = 20 * data.groups + rng.integers(20, size=len(rows))
+            data.update({key: data[key][rows] for key in ("X", "y", "attribute", "groups")})
+            yield design, name, seed, data
+
+
+def sites() -> None:
+    methods = {"plain": by_hand(), "defaults": reweighted(), "oracle": by_hand(is_oracle=True)}
+    compare(methods, with_sites("99/90", "95/80", "500 rows", "25% positives", "40 sites", "95/95"))
+
+
+def stroke() -> None:
+    """A test is ordered for 95% of the sick and 40% of the rest, in the countries of about half of
+    the rows. Elsewhere, and in the test rows, it is ordered for 70% of all. Its result is noise."""
+    table, y, countries, _ = load_environments("ist_stroke")
+
+    def draws() -> Iterator[tuple[str, str, int, Bunch]]:
+        for design, seed in product(("no site column", "site column"), SEEDS):
+            rng = np.random.default_rng(seed)
+            sizes = pd.Series(countries).value_counts().sample(frac=1, random_state=seed)
+            is_selective = np.isin(countries, sizes.index[sizes.cumsum() - sizes / 2 < len(y) / 2])
+            test = rng.random(len(y)) < 0.3
+            ordered = rng.random(len(y)) < np.where(is_selective & ~test, 0.4 + 0.55 * y, 0.7)
+            X = table.assign(lactate=np.where(ordered, rng.normal(2, 0.5, len(y)), np.nan))
+            X = X.assign(site=countries) if design == "site column" else X
+            data = Bunch(X=X[~test], y=y[~test], attribute=1 * ordered[~test])
+            data.update(X_test=X[test], y_test=y[test], attribute_test=ordered[test])
+            yield design, "stroke", seed, Bunch(**data, groups=countries[~test])
+
+    def on_numbers(method: Method) -> Method:
+        def fit(data: Bunch, seed: int) -> Any:
+            vectorizer = TableVectorizer(data.X)
+            model = method(Bunch(**data | {"X": vectorizer.transform(data.X)}), seed)
+            removed = getattr(model, "removed_", None)
+            return Bunch(predict=lambda X: model.predict(vectorizer.transform(X)), removed_=removed)
+
+        return fit
+
+    methods = {
+        "plain": on_numbers(by_hand()),
+        "defaults": reweighted(),
+        "oracle": on_numbers(by_hand(is_oracle=True)),
+        "plain trees": on_numbers(by_hand(TREES)),
+        "trees": on_numbers(reweighted(TREES)),
+        "oracle trees": on_numbers(by_hand(TREES, is_oracle=True)),
+    }
+    compare(methods, draws())
+
+
+def trees() -> None:
+    methods = {
+        "plain": by_hand(TREES),
+        "defaults": reweighted(TREES),
+        "oracle": by_hand(TREES, is_oracle=True),
+    }
+    compare(methods, with_sites("99/90"))
 
 
 def networks() -> None:
+    def network(name: str, *arguments: str) -> Method:
+        return lambda data, seed: getattr(skunderspec, name)(*arguments, random_state=seed).fit(
+            data.X, data.y, groups=data.groups
+        )
+
     methods = {"CLOvE": network("CLOvEClassifier")} | {
         name: network("MultiEnvironmentClassifier", name) for name in ("irm", "vrex", "group_dro")
     }
-    compare(methods, three_tasks())
+    compare(methods, with_sites("99/90"))
 
 
-def others() -> None:
-    """Other designs, and tasks on which nothing was tuned."""
-    X, kind, style, _ = load_environments("pacs_resnet18")
-    rows = (kind >= 5) & (style != "sketch")
-    people = Task(X[rows], kind[rows] - 5, (style[rows] == "cartoon").astype(int))
-    table, outcome, _, preprocessor = load_environments("ist_stroke")
-    stroke = Task(preprocessor.fit_transform(table), outcome, (table["SEX"] == "M").to_numpy(int))
-    table, sentiment, product_kind, preprocessor = load_environments("amazon_sentiment")
-    media = np.isin(product_kind, ["books", "dvd"]).astype(int)
-    words = Task(preprocessor.fit_transform(table), sentiment, media)
-    tasks = {
-        "house-person": (people, (0.99, 0.9)),
-        "stroke": (stroke, (0.99, 0.9)),
-        "words": (words, (0.99, 0.9)),
-        "four-animals": (load_task("four-animals"), (0.99, 0.9)),
-        "dog-horse, 90% and 70%": (load_task("dog-horse"), (0.9, 0.7)),
-        "animal, 50 environments": (load_task("animal"), (0.99, 0.9) * 25),
-        "dog-horse, 50 environments": (load_task("dog-horse"), (0.99, 0.9) * 25),
-    }
-    compare({"plain": plain(), "reweighted": reweighted(), "oracle": oracle(shrink=True)}, tasks)
-
-
-def splits(groups: np.ndarray) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]]:
-    """The design's name, a seed, the mask of training rows, and the environments to fit with."""
-    names = np.unique(groups)
-    for turn in range(max(len(names), len(SEEDS))):
-        yield "one left out", SEEDS[0] + turn, groups != names[turn % len(names)], groups
-    for seed in SEEDS:
-        rng = np.random.default_rng(seed)
-        train = rng.random(len(groups)) < 0.7
-        yield "real, rows held out", seed, train, groups
-        yield "30 at random", seed, train, rng.integers(30, size=len(groups))
-
-
-def scores(model: Any, X: Any, y: np.ndarray) -> np.ndarray:
-    """Accuracy in percent, and the mean AUC of the classes that are there."""
+def mean_auc(model: Any, X: Any, y: np.ndarray) -> float:
     columns = zip(model.classes_, model.predict_proba(X).T, strict=True)
-    aucs = [roc_auc_score(y == label, column) for label, column in columns if label in y]
-    return np.array([100 * model.score(X, y), np.mean(aucs)])
+    return np.mean([roc_auc_score(y == label, column) for label, column in columns if label in y])
+
+
+def measure_harm(draws: Iterable[tuple[str, int, Bunch]]) -> None:
+    """The change in held-out AUC with the sites, and with the held-out rows as X_unlabeled too.
+
+    A fit that removes nothing is the plain model. If both together remove nothing, neither does.
+    """
+    records = []
+    for name, seed, data in draws:
+        model, plain = ReweightedClassifier(random_state=seed), None
+        given = {"groups": data.groups, "clusters": data.get("clusters")}
+        has_removed = True
+        for evidence, rows in ("sites and unlabeled rows", data.X_test), ("sites", None):
+            change = 0.0
+            if (
+                has_removed := has_removed
+                and model.fit(data.X, data.y, X_unlabeled=rows, **given).removed_
+            ):
+                plain = plain or clone(model).set_params(remove=0).fit(data.X, data.y)
+                change = np.diff([mean_auc(m, data.X_test, data.y_test) for m in (plain, model)])[0]
+                print(f"{name}, {evidence}: removed {model.removed_}, {change:+.3f}", flush=True)
+            records.append((evidence, name, bool(has_removed), change, change < -0.02))
+    runs = pd.DataFrame(records, columns=["evidence", "data", "removed", "change", "lost"])
+    for keys in ["evidence", "data"], ["evidence"]:
+        table = runs.groupby(keys).agg(
+            fits=("removed", "size"),
+            removed=("removed", "sum"),
+            mean=("change", "mean"),
+            worst=("change", "min"),
+            lost_over_02=("lost", "sum"),
+        )
+        show("Change in held-out AUC", table)
 
 
 def harm() -> None:
-    records = []
-    for name in ENVIRONMENT_SETS:
-        X, y, groups, preprocessor = load_environments(name)
-        X = preprocessor.fit_transform(X)  # the same features for both, and no label is used
-        narrow = X.shape[1] < 100
-        estimators = {"default": None} | ({"trees": TREES} if narrow else {})
-        for (design, seed, train, used), kind in product(splits(groups), estimators):
-            data = Bunch(X=X[train], y=y[train], groups=used[train])
-            model, base = (make(estimators[kind])(data, seed) for make in (reweighted, plain))
-            ours, theirs = (scores(fitted, X[~train], y[~train]) for fitted in (model, base))
-            records.append((kind, design, name, model.shortcut_found_, *theirs, *(ours - theirs)))
-    measures = ["plain accuracy", "plain AUC", "change in accuracy", "change in AUC"]
-    runs = pd.DataFrame(records, columns=["estimator", "design", "data set", "found", *measures])
-    cells = runs.groupby(["estimator", "design", "data set"])
-    counts = cells["found"].agg(fits="size", found="sum")
-    show("Held-out scores", counts.join(cells[measures].mean()))
+    def draws() -> Iterator[tuple[str, int, Bunch]]:
+        for name in ENVIRONMENT_SETS + FURTHER_SETS:
+            X, y, groups, _ = load_environments(name)
+            patients, rng = load_clusters(name), np.random.default_rng(SEEDS[0])
+            for turn, site in enumerate(rng.permutation(np.unique(groups))[:MOST_SITES]):
+                train, test = np.flatnonzero(groups != site), np.flatnonzero(groups == site)
+                data = Bunch(X=take_rows(X, train), y=y[train], groups=groups[train])
+                data.update(X_test=take_rows(X, test), y_test=y[test])
+                data.update(clusters=None if patients is None else patients[train])
+                yield name, SEEDS[0] + turn, data
+
+    measure_harm(draws())
 
 
-def regions() -> None:
-    """Environments that are regions of the feature space differ in difficulty, with no shortcut."""
-    images, digit = load_digits(return_X_y=True)
-    patients, progression = load_diabetes(return_X_y=True)
-    data_sets = {
-        "breast cancer": load_breast_cancer(return_X_y=True),
-        "odd digits": (images, digit % 2),
-        "low digits": (images, digit < 5),
-        "diabetes": (patients, progression > 140),
-    }
-    records = []
-    for (name, (X, y)), seed in product(data_sets.items(), range(SEEDS[0], SEEDS[0] + 25)):
-        groups = KMeans(3 + seed % 4, n_init=1, random_state=seed).fit_predict(
-            X / (X.std(0) + 1e-9)
-        )
-        train = groups != np.bincount(groups).argmax()
-        data = Bunch(X=X[train], y=y[train], groups=groups[train])
-        model, base = reweighted()(data, seed), plain()(data, seed)
-        change = 100 * (model.score(X[~train], y[~train]) - base.score(X[~train], y[~train]))
-        records.append((name, model.shortcut_found_, change))
-    runs = pd.DataFrame(records, columns=["data set", "found", "change"]).groupby("data set")
-    table = runs.agg(found=("found", "sum"), mean=("change", "mean"), worst=("change", "min"))
-    show("The largest cluster left out, 25 seeds: change in accuracy, points", table)
+def no_shortcut() -> None:
+    """Sites that differ in label noise, hold repeated patients, or are regions of the features."""
 
+    def population(rng: np.random.Generator, size: int, coef: list[float]) -> tuple[Any, Any]:
+        X = rng.normal(size=(size, 6))
+        return X, 1 * (rng.random(size) < expit(X[:, :2] @ coef))
 
-def level() -> None:
-    """Both environments have the same shortcut, so only the first check can refuse it."""
-    table = {}
-    for name in TASKS:
-        task, passed = load_task(name), []
-        for seed in range(SEEDS[0], SEEDS[0] + N_DRAWS):
-            data = make_confounded_environments(*task, agreement=(0.95, 0.95), random_state=seed)
-            data.groups = np.random.default_rng(seed).integers(
-                30 if seed % 2 else 2, size=len(data.y)
-            )
-            model = reweighted()(data, seed)
-            passed.append((model.evidence_["passed"]["p_value"], model.shortcut_found_))
-        table[name] = pd.DataFrame(passed, columns=["first check passed", "found"]).sum()
-    show(f"Of {N_DRAWS} draws of 2 or 30 identical environments", pd.DataFrame(table))
+    def draws() -> Iterator[tuple[str, int, Bunch]]:
+        noises = {20_000: (0, 0.03, 0.06), 3000: (0, 0.1, 0.2), 600: (0, 0, 0.3)}
+        for seed in range(SEEDS[0], SEEDS[0] + 20):
+            rng = np.random.default_rng(seed)
+            coef = [6, -1] if seed % 2 else [3, -2]
+            for size, rates in noises.items():
+                (X, y), (X_test, y_test) = population(rng, size, coef), population(rng, 3000, coef)
+                groups = rng.integers(3, size=size)
+                y ^= rng.random(size) < np.take(rates, groups)
+                data = Bunch(X=X, y=y, groups=groups, X_test=X_test, y_test=y_test)
+                yield f"label noise {rates}", seed, data
+            (X, y), (X_test, y_test) = (population(rng, size, [1.5, -1]) for size in (90, 3000))
+            visits = np.repeat(np.arange(90), 40)
+            X = X[visits] + 0.1 * rng.normal(size=(len(visits), 6))
+            data = Bunch(X=X, y=y[visits], groups=visits % 3, X_test=X_test, y_test=y_test)
+            yield "repeated patients", seed, data
+
+    def regions() -> Iterator[tuple[str, int, Bunch]]:
+        images, digit = load_digits(return_X_y=True)
+        patients, progression = load_diabetes(return_X_y=True)
+        data_sets = {
+            "breast cancer": load_breast_cancer(return_X_y=True),
+            "odd digits": (images, digit % 2),
+            "low digits": (images, 1 * (digit < 5)),
+            "diabetes": (patients, 1 * (progression > 140)),
+        }
+        for (name, (X, y)), seed in product(data_sets.items(), range(SEEDS[0], SEEDS[0] + 10)):
+            clustering = KMeans(3 + seed % 4, n_init=1, random_state=seed)
+            groups = clustering.fit_predict(StandardScaler().fit_transform(X))
+            train = groups != np.bincount(groups).argmax()
+            if len(np.unique(y[~train])) > 1:
+                data = Bunch(X=X[train], y=y[train], groups=groups[train])
+                yield name, seed, Bunch(**data, X_test=X[~train], y_test=y[~train])
+
+    measure_harm(draws())
+    measure_harm(regions())
 
 
 def main() -> None:
-    warnings.simplefilter("ignore", UserWarning)  # plain fits have no groups; some lack a class
-    parts = {part.__name__: part for part in (gains, networks, others, harm, regions, level)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    warnings.simplefilter("ignore", UserWarning)  # some sites lack a class
+    parts = (one_site, sites, stroke, trees, networks, harm, no_shortcut)
+    by_name = {part.__name__: part for part in parts}
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()
 
 
 if __name__ == "__main__":

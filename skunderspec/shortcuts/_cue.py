@@ -15,12 +15,13 @@ from skunderspec.shortcuts._weights import (
     removal_weights,
     shrink,
     value_shares,
+    within_sites,
 )
 
 
 @dataclass(frozen=True)
 class Sample:
-    """The labelled rows that the search sees. Their weights are positive, and average 1."""
+    """The labelled rows that the search sees. Their weights are positive, and on the scale of 1."""
 
     y: np.ndarray  # codes, with every class present
     weights: np.ndarray
@@ -52,6 +53,7 @@ class Cue:
     values: np.ndarray
     reader: Any  # gives the values of other rows
     is_cut: bool = False  # whether a threshold made the values from a number
+    by_site: bool = False  # whether it is removed within each site, and not only overall
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -102,8 +104,11 @@ class Cue:
     @cached_property
     def removed(self) -> np.ndarray:
         """Weights with balanced classes, under which the cue is independent of the label."""
-        sample = self.sample
-        return shrink(removal_weights(sample.y, [self.values], sample.balanced), sample.weights)
+        sample, start = self.sample, None
+        if self.by_site and sample.sites is not None:
+            start = within_sites(sample.y, self.values, sample.sites, sample.weights)
+        removed = removal_weights(sample.y, [self.values], sample.balanced, start)
+        return shrink(removed, sample.weights)
 
     def overlap(self, other: "Cue") -> float:
         """The correlation, within the classes, between the failures of two cues."""

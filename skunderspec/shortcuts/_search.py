@@ -19,6 +19,7 @@ from skunderspec.shortcuts._weights import subsample
 _MIN_UNITS = 20
 _N_COLUMN_CUES, _N_WORD_CUES = 16, 8
 _MIN_STRENGTH, _INDEPENDENCE_LEVEL = 0.025, 1e-3
+_BEYOND_DOUBT = 1e-20
 # Correlations between the failures of two cues.
 _SAME, _FOLLOWS, _ALIKE = 0.9, 0.7, 0.5
 
@@ -30,6 +31,19 @@ class Finding:
     sites: SiteTest | None
     plain: np.ndarray  # the held-out margins of the model
     refit: np.ndarray  # and of the model without the cue
+    # The shortcut whose refit stands for the plain model, and the cue in the sample that it leaves.
+    after: "tuple[Finding, Cue] | None" = None
+
+    @property
+    def measured(self) -> Cue:
+        return self.after[1] if self.after else self.cue
+
+    def reweigh(self, plain: np.ndarray, refit: np.ndarray) -> None:
+        """Measure again, from other margins."""
+        kept = {name: getattr(self.evidence, name) for name in ("rank", *TargetTest._fields)}
+        evidence = weigh(self.measured, plain, refit, self.sites)
+        self.evidence = replace(evidence, is_further=bool(self.after), **kept)
+        self.plain, self.refit = plain, refit
 
     @property
     def harm(self) -> tuple[bool, float]:
@@ -104,8 +118,9 @@ class Search:
         plain, findings = self.linear(self.sample.balanced), []
         for cue in cues:
             self.step("screening cues")
-            refit = self.linear(cue.removed, cue) if cue.n_failing >= MIN_FAILING else plain
             sites = None if cue.sample.sites is None else compare_sites(cue)
+            cue.by_site = sites is not None and sites.p_value < _BEYOND_DOUBT
+            refit = self.linear(cue.removed, cue) if cue.n_failing >= MIN_FAILING else plain
             evidence = weigh(cue, plain, refit, sites)
             if self.target is not None and evidence.is_removable:
                 evidence = replace(
@@ -117,8 +132,34 @@ class Search:
         distinct = _distinct(findings, required)
         for rank, finding in enumerate(sorted(distinct, key=lambda f: -f.harm[1]), 1):
             finding.evidence = replace(finding.evidence, rank=rank)
+        self._measure_in_turn(distinct)
         given = [f for f in distinct if f.cue.kind == "attribute" or f.cue.name in required]
-        return ranked(given + ranked([f for f in distinct if f not in given])[:max_cues])
+        others = ranked([finding for finding in distinct if finding not in given])
+        # A model that can tell the sites apart may lean on a cue that a linear one ignores.
+        others.sort(key=lambda f: not (f.evidence.verdict == "shortcut" or f.cue.by_site))
+        return ranked(given + others[:max_cues])
+
+    def _measure_in_turn(self, findings: list[Finding]) -> None:
+        """Measure each further unstable cue with the shortcuts before it removed.
+
+        A strong shortcut hides the model's need of a weaker one, and makes any cue that goes with
+        it look unstable too.
+        """
+        others, all_hold = ranked(findings), np.ones(len(self.sample.y), dtype=bool)
+        while others and others[0].evidence.verdict == "shortcut":
+            first = others[0]
+            all_hold &= first.cue.holds
+            sample = replace(self.sample, weights=first.measured.removed)
+            others = [
+                f for f in others[1:] if f.evidence.is_removable and f.evidence.may_be_unstable
+            ]
+            for finding in others:
+                self.step("screening cues")
+                finding.after = first, replace(finding.cue, sample=sample)
+                if finding.sites is not None:
+                    finding.sites = compare_sites(finding.cue, all_hold)
+                finding.reweigh(first.refit, self.linear(finding.measured.removed, finding.cue))
+            others = ranked(others)
 
     def retry(
         self, findings: list[Finding], model: Any, X: Any, classes: np.ndarray, n_jobs: int | None
@@ -127,16 +168,18 @@ class Search:
         sample, seed, method = self.sample, self.seed, "upweight"
         if not findings:
             return [], method
-        removable = [finding.cue for finding in findings if finding.evidence.is_removable]
+        # Each finding comes after the one whose refit it needs.
+        tried = dict.fromkeys(each for finding in findings for each in _with_earlier(finding))
+        removable = [finding.measured for finding in tried if finding.evidence.is_removable]
         folds = make_folds(sample, next(iter(removable), None), seed)
         lots = np.random.default_rng(seed).permutation(len(sample.y))
         trial = ModelTrial(model, X, sample, classes, folds, lots, n_jobs)
 
         def subsampled(cue: Cue) -> np.ndarray:
-            return subsample(sample.y, cue.removed, sample.balanced, trial.lots)
+            return subsample(sample.y, cue.removed, sample.balanced, lots)
 
         weightings = [sample.balanced, *(cue.removed for cue in removable[:1])]
-        if removable and takes_weights(trial.model):
+        if removable and takes_weights(model):
             weightings.append(subsampled(removable[0]))
         self.step("fitting the estimator")
         plain, *first = trial(weightings)
@@ -144,16 +187,17 @@ class Search:
             better = compare(removable[0], first[1], first[0])
             if better.mean > better.error / 2:
                 method, first = "subsample", first[1:]
-        rest = [subsampled(c) if method == "subsample" else c.removed for c in removable[1:]]
+        rest = [subsampled(cue) if method == "subsample" else cue.removed for cue in removable[1:]]
         self.step("fitting the estimator")
         refits = dict(zip(removable, first[:1] + (trial(rest) if rest else []), strict=True))
-        for finding in findings:
-            old, finding.plain = finding.evidence, plain
-            finding.refit = refits.get(finding.cue, plain)
-            new = weigh(finding.cue, plain, finding.refit, finding.sites)
-            kept = {name: getattr(old, name) for name in ("rank", *TargetTest._fields)}
-            finding.evidence = replace(new, **kept)
+        for finding in tried:
+            before = finding.after[0].refit if finding.after else plain
+            finding.reweigh(before, refits.get(finding.measured, before))
         return ranked(findings), method
+
+
+def _with_earlier(finding: Finding) -> list[Finding]:
+    return [*(_with_earlier(finding.after[0]) if finding.after else []), finding]
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:

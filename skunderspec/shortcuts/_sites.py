@@ -12,29 +12,31 @@ import numpy as np
 from scipy.stats import gamma
 
 from skunderspec.shortcuts._cue import Cue
-from skunderspec.shortcuts._weights import UNKNOWN
 
 _MAX_CELLS, _N_SWEEPS = 200_000, 300
 
 
 class SiteTest(NamedTuple):
+    cue: Cue
     p_value: float
     spread: float  # the standard deviation of the sites' log odds ratios
     excess: np.ndarray  # (n_sites,), of rows in which the cue holds
     variance: np.ndarray  # (n_sites,), of the excess
+    rows: np.ndarray  # the mask of those that were tested
 
 
-def compare_sites(cue: Cue) -> SiteTest:
+def compare_sites(cue: Cue, among: np.ndarray | bool = True) -> SiteTest:
+    """The test in the rows of a mask."""
     sample = cue.sample
     assert sample.sites is not None
-    n_sites, known = sample.sites.max() + 1, cue.values != UNKNOWN
+    n_sites, known = sample.sites.max() + 1, cue.is_known & among
     largest = np.argsort(-np.bincount(sample.sites), kind="stable")[: _MAX_CELLS // cue.agrees.size]
     rows = np.flatnonzero(known & np.isin(sample.sites, largest))
     names, sites = np.unique(sample.sites[rows], return_inverse=True)
     cells = sites, sample.y[rows], cue.values[rows]
     excess, variance = np.zeros((2, n_sites))
     if len(names) < 2:
-        return SiteTest(1.0, 0.0, excess, variance)
+        return SiteTest(cue, 1.0, 0.0, excess, variance, known)
 
     # Each site counts for as many rows as its weights are worth.
     weights = sample.weights[rows]
@@ -52,7 +54,7 @@ def compare_sites(cue: Cue) -> SiteTest:
     second, fourth = (np.sum(expected * scores**power, axis=(1, 2)) for power in (2, 4))
     tells = second > 1e-2
     if tells.sum() < 2:
-        return SiteTest(1.0, 0.0, excess, variance)
+        return SiteTest(cue, 1.0, 0.0, excess, variance, known)
     sums, second, fourth = sums[tells], second[tells], fourth[tells]
     excess[names[tells]], variance[names[tells]] = sums, together * second
 
@@ -62,7 +64,7 @@ def compare_sites(cue: Cue) -> SiteTest:
     p_value = gamma.sf(statistic, mean**2 / scatter, scale=scatter / mean)
     # A change of t in the score of holding changes the log odds ratio by 2 t.
     spread = 2 * np.sqrt(together * max(statistic - mean, 0) / (free @ second))
-    return SiteTest(float(p_value), float(spread), excess, variance)
+    return SiteTest(cue, float(p_value), float(spread), excess, variance, known)
 
 
 def _common_odds_ratios(observed: np.ndarray) -> np.ndarray:
@@ -88,19 +90,20 @@ def _beyond_margins(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return within - effects + np.sum(shares * effects, axis=2, keepdims=True)
 
 
-def accuracy_on_excess(cue: Cue, test: SiteTest, right: np.ndarray) -> tuple[float, float]:
-    """A model's accuracy on the extra failures of the sites where the cue is weak, and its error.
+def accuracy_on_excess(test: SiteTest, right: np.ndarray) -> float:
+    """A model's accuracy on the extra failures of the sites where the cue is weak.
 
     Nobody knows which failing rows are the extra ones. But if they are harder than the others,
     the accuracy on failing rows falls from site to site with their number, and that slope tells.
     """
-    sample, fails = cue.sample, cue.fails
+    sample, fails = test.cue.sample, test.cue.fails & test.rows
     assert sample.sites is not None
+    if not fails.any():
+        return np.nan
     y, weights = sample.y[fails], sample.weights[fails]
     accuracies = np.bincount(y, weights * right[fails]) / (np.bincount(y, weights) + 1e-300)
     rates = -test.excess / np.maximum(test.variance, 1e-12)
     # Without what chance alone would add.
     extra = max(rates @ -test.excess - np.count_nonzero(test.variance) + 1, 1)
     terms = rates[sample.sites[fails]] * weights * (right[fails] - accuracies[y]) / extra
-    error = np.linalg.norm(np.bincount(sample.units[fails], terms))
-    return float(accuracies[np.unique(y)].mean() + terms.sum()), float(error)
+    return float(accuracies[np.unique(y)].mean() + terms.sum())

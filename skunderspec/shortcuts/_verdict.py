@@ -13,7 +13,7 @@ from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
 from skunderspec.shortcuts._weights import balance_classes
 
 MIN_FAILING, _FEW_ROWS = 5, 500
-_MIN_LEAN, _MIN_GAIN = 0.05, 0.01
+_MIN_LEAN, _MIN_GAIN, _MIN_UNSTABLE_GAIN = 0.05, 0.01, 0.003
 # Sound predictors vary between sites too. In the benchmarks' tables they gain less than this, and
 # their log odds ratios have a smaller spread.
 _LARGE_GAIN, _MIN_SPREAD, _LARGE_SPREAD = 0.05, 0.7, 0.9
@@ -51,10 +51,10 @@ class Evidence:
     rank: int = 1  # among the cues, by gain
     spread: float = np.nan
     on_excess: float = np.nan  # the refit's accuracy on the failures that the sites add
-    on_excess_error: float = np.nan
     left: float = np.nan  # the share of its tie to the label that is left in the target's rows
     left_error: float = np.nan
     drift: float = np.nan  # of the target's rows, in other directions
+    is_further: bool = False  # whether it was measured with other shortcuts removed
 
     @property
     def is_removable(self) -> bool:
@@ -67,7 +67,7 @@ class Evidence:
         return {
             "n_marked": Limit(self.n_failing, MIN_FAILING),
             "plain_accuracy": Limit(self.fails, self.holds - margin, is_upper=True),
-            "gain": Limit(self.gain, _MIN_GAIN),
+            "gain": Limit(self.gain, _MIN_UNSTABLE_GAIN if _all_pass(self.sites) else _MIN_GAIN),
         }
 
     @property
@@ -76,7 +76,7 @@ class Evidence:
         if self.gain >= _LARGE_GAIN and self.spread >= _LARGE_SPREAD:
             level = _LEVEL / self.rank  # each further cue is a further chance of a small p-value
         else:
-            level = 1e-4 ** (_LARGE_GAIN / np.clip(self.gain, _MIN_GAIN, _LARGE_GAIN))
+            level = 1e-4 ** (_LARGE_GAIN / np.clip(self.gain, _MIN_UNSTABLE_GAIN, _LARGE_GAIN))
         # Noisy labels can be matched only by guessing, which loses elsewhere what it gains there.
         affordable = self.holds - 1 + (self.n_classes - 1) * (self.on_excess - _MIN_LEARNT)
         return {
@@ -88,10 +88,11 @@ class Evidence:
     @property
     def target(self) -> dict[str, Limit]:
         """Do the target's rows show it?"""
+        # Drift, or another shortcut, can pass for a weaker tie, so then much must be at stake.
+        allowed = np.inf if self.gain >= _LARGE_GAIN else -1 if self.is_further else _MAX_DRIFT
         return {
             "left": Limit(self.left, min(_MAX_LEFT, 1 - 3 * self.left_error), is_upper=True),
-            # Other changes can pass for a weaker tie, so then much must be at stake.
-            "drift": Limit(self.drift, np.inf if self.gain >= _LARGE_GAIN else _MAX_DRIFT, True),
+            "drift": Limit(self.drift, allowed, is_upper=True),
         }
 
     @property
@@ -101,6 +102,10 @@ class Evidence:
     @property
     def differs_by_site(self) -> bool:
         return self.p_value <= _LEVEL
+
+    @property
+    def may_be_unstable(self) -> bool:
+        return self.differs_by_site or self.target["left"].passed
 
     @property
     def shown_by(self) -> str | None:
@@ -143,14 +148,8 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
     )
     if test is None:
         return evidence
-    accuracy, error = accuracy_on_excess(cue, test, smooth)
-    return replace(
-        evidence,
-        p_value=test.p_value,
-        spread=test.spread,
-        on_excess=min(accuracy, evidence.removed_holds),
-        on_excess_error=error,
-    )
+    on_excess = min(accuracy_on_excess(test, smooth), evidence.removed_holds)
+    return replace(evidence, p_value=test.p_value, spread=test.spread, on_excess=on_excess)
 
 
 def compare(cue: Cue, margins: np.ndarray, others: np.ndarray) -> Gain:
