@@ -95,12 +95,13 @@ class ReweightedClassifier(UsesGroups, Saved, ClassifierMixin, MetaEstimatorMixi
         - ``p_value``, ``spread``: whether its odds ratio with the label differs between
           environments, and by how much, on the log scale.
         - ``n_marked``: the number of rows, or clusters, in which it fails.
-        - ``plain_accuracy``: the plain model's held-out accuracy in those rows.
+        - ``plain_accuracy``, ``misled``: the plain model's held-out accuracy in those rows. The
+          second has a lower limit if ``X`` tells the environments apart.
         - ``gain``: how much the refit raises the accuracy where the cue tells nothing.
         - ``loss``: how much it lowers the accuracy where the cue holds.
         - ``left``, ``drift``: the share of its tie to the label that is left in ``X_unlabeled``,
           and how far those rows differ otherwise. If they are the evidence, they stand in place
-          of ``p_value``, ``spread`` and ``loss``.
+          of ``p_value``, ``spread``, ``loss`` and ``misled``.
     row_weights_ : ndarray of shape (n_samples,)
         The weights of the final fit. If nothing was removed, they are ``sample_weight`` or all 1,
         times ``class_weight``.

@@ -1,6 +1,7 @@
 """The public function: check the input, search a sample of it, and read the cues in all rows."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -313,6 +314,8 @@ def _make_features(
     if is_opaque and isinstance(estimator, Pipeline) and len(estimator) > 1:
         encoder = clone(estimator[:-1])
         X = encoder.fit_transform(X, labels)
+        with suppress(AttributeError):  # not every step knows its output's names
+            names = encoder.get_feature_names_out() if names is None else names
         vectorizer = TableVectorizer(X, sample.units)
     elif is_opaque:
         raise ValueError(

@@ -80,8 +80,9 @@ class ShortcutReport(Saved):
         - ``accuracy_holds``, ``accuracy_fails``: the model's accuracy in those and in the others.
         - ``gain``, ``gain_error``: how much removing the cue raises the accuracy among rows where
           it is independent of the label, and the standard error. NaN if it hardly ever fails.
+          A further unstable cue is measured with the first shortcut removed.
         - ``verdict``: "shortcut" if the model leans on it and it is shown to be unstable,
-          "suspect" if the model leans on it or it hardly ever fails, and otherwise "harmless".
+          "suspect" if the model leans on it, and otherwise "harmless".
         - ``p_value``: of the hypothesis that its odds ratio with the label is the same at all
           sites.
         - ``left_in_target``: the share of its tie to the label that is left in ``X_unlabeled``.
@@ -164,6 +165,7 @@ class ShortcutReport(Saved):
             checks.append(
                 Check.not_reached(CHECK_NAMES[key], record.name)
                 if np.isnan(limit.value + limit.limit)
+                or (key in evidence.sites and self._sites is None)
                 else make(CHECK_NAMES[key], limit.value, limit.limit, record.name)
             )
         return checks_table(checks)

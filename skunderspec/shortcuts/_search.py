@@ -10,7 +10,7 @@ from skunderspec.shortcuts._column_cues import Columns
 from skunderspec.shortcuts._cue import Cue
 from skunderspec.shortcuts._hidden import AdditiveModel, HiddenCue
 from skunderspec.shortcuts._ridge import Ridge
-from skunderspec.shortcuts._sites import SiteTest, compare_sites
+from skunderspec.shortcuts._sites import SiteTest, compare_sites, separation_of_sites
 from skunderspec.shortcuts._target import Target, TargetTest, compare_target
 from skunderspec.shortcuts._trials import LinearTrial, ModelTrial, make_folds, takes_weights
 from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence, compare, weigh
@@ -40,7 +40,8 @@ class Finding:
 
     def reweigh(self, plain: np.ndarray, refit: np.ndarray) -> None:
         """Measure again, from other margins."""
-        kept = {name: getattr(self.evidence, name) for name in ("rank", *TargetTest._fields)}
+        names = "rank", "separation", *TargetTest._fields
+        kept = {name: getattr(self.evidence, name) for name in names}
         evidence = weigh(self.measured, plain, refit, self.sites)
         self.evidence = replace(evidence, is_further=bool(self.after), **kept)
         self.plain, self.refit = plain, refit
@@ -48,8 +49,10 @@ class Finding:
     @property
     def harm(self) -> tuple[bool, float]:
         """Shortcuts come first. A cue that never fails may decide everything."""
-        gain = self.evidence.gain if self.evidence.is_removable else self.cue.strength
-        return self.evidence.verdict == "shortcut", gain
+        verdict, gain = self.evidence.verdict, self.evidence.gain
+        if not self.evidence.is_removable:
+            gain = self.cue.strength if verdict == "suspect" else 0
+        return verdict == "shortcut", gain
 
 
 def column_cues(columns: Columns, required: list[str]) -> list[Cue]:
@@ -101,6 +104,9 @@ class Search:
         self.sample = sample = columns.sample
         self.model = AdditiveModel(Ridge(columns.block.scaled, seed), sample.y, sample.n_classes)
         self.linear = LinearTrial(self.model.ridge.centred, sample, seed)
+        self.separation = (
+            0 if sample.sites is None else separation_of_sites(self.model.ridge, sample)
+        )
         self.has_enough_rows = len(np.unique(sample.units)) >= _MIN_UNITS
         self.hidden: list[HiddenCue] = []
         step("looking for hidden cues")
@@ -121,7 +127,7 @@ class Search:
             sites = None if cue.sample.sites is None else compare_sites(cue)
             cue.by_site = sites is not None and sites.p_value < _BEYOND_DOUBT
             refit = self.linear(cue.removed, cue) if cue.n_failing >= MIN_FAILING else plain
-            evidence = weigh(cue, plain, refit, sites)
+            evidence = replace(weigh(cue, plain, refit, sites), separation=self.separation)
             if self.target is not None and evidence.is_removable:
                 evidence = replace(
                     evidence, **compare_target(cue, self.model, self.target)._asdict()
@@ -210,10 +216,20 @@ def _distinct(findings: list[Finding], required: list[str]) -> list[Finding]:
     others = ranked([finding for finding in findings if finding.cue.kind != "attribute"])
 
     def preference(finding: Finding) -> tuple[bool, float]:
-        """The version of a shortcut that the sites tell apart best is the purest."""
+        """The version that the sites tell apart best is the purest."""
         is_shown = finding.evidence.shown_by == "sites"
-        return finding.cue.name not in required, finding.evidence.p_value if is_shown else 1
+        p_value = finding.evidence.p_value if is_shown else 1
+        return finding.cue.name not in required, p_value
 
+    # A column that merely shares in a hidden cue is a blurred copy of it.
+    hidden = [f.cue for f in others if f.cue.kind == "hidden" and f.evidence.is_leant_on]
+    others = [
+        finding
+        for finding in others
+        if not finding.cue.is_cut
+        or finding.cue.name in required
+        or all(finding.cue.overlap(cue) < _FOLLOWS for cue in hidden)
+    ]
     for finding in sorted(others, key=preference):
         cue = finding.cue
         is_taken = any(cue.name and cue.name == other.cue.name for other in kept)

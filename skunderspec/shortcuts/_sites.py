@@ -9,9 +9,12 @@ For two classes and two values that is the test of Breslow and Day.
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 from scipy.stats import gamma
 
-from skunderspec.shortcuts._cue import Cue
+from skunderspec._evidence import count_evidence
+from skunderspec.shortcuts._cue import Cue, Sample
+from skunderspec.shortcuts._ridge import Ridge
 
 _MAX_CELLS, _N_SWEEPS = 200_000, 300
 
@@ -88,6 +91,15 @@ def _beyond_margins(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
     moments = identity * (counts.sum(axis=1)[:, None] + 1e-8) - counts.swapaxes(1, 2) @ shares
     effects = np.linalg.solve(moments, np.sum(counts * within, axis=1)[..., None]).swapaxes(1, 2)
     return within - effects + np.sum(shares * effects, axis=2, keepdims=True)
+
+
+def separation_of_sites(ridge: Ridge, sample: Sample) -> float:
+    """Pillai's trace, less chance: about 1 for each site that a linear model can recognise."""
+    assert sample.sites is not None
+    sums = pd.DataFrame(ridge.rows, copy=False).groupby(sample.sites).sum()
+    sizes = np.bincount(sample.sites)[sums.index]
+    chance = ridge.leverage.sum() * (len(sizes) - 1) / count_evidence(sample.units)
+    return float(np.sum(np.square(sums.to_numpy()).sum(axis=1) / sizes) - chance)
 
 
 def accuracy_on_excess(test: SiteTest, right: np.ndarray) -> float:

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from skunderspec._evidence import paired_gain
+from skunderspec._evidence import assign_folds, paired_gain
 from skunderspec.shortcuts._cue import Cue
 from skunderspec.shortcuts._features import Block
-from skunderspec.shortcuts._hidden import AdditiveModel, fit_effects
+from skunderspec.shortcuts._hidden import AdditiveModel, Effects, fit_effects
 from skunderspec.shortcuts._ridge import Ridge
-from skunderspec.shortcuts._weights import UNKNOWN
+from skunderspec.shortcuts._weights import UNKNOWN, value_shares
 
-_MIN_ROWS = 30
+_MIN_ROWS, _N_PARTS = 30, 8
 # The read-outs mean nothing in rows where they give one class, spread far more widely than they
 # should, or show a stronger tie than there can be.
 _MAX_SHARE, _MAX_WIDENING, _MAX_TIE = 0.97, 2, 0.75
@@ -45,29 +45,38 @@ def compare_target(cue: Cue, model: AdditiveModel, target: Target) -> TargetTest
     projection = model.ridge.basis @ coef
     there = target.block.scaled @ projection - model.ridge.mean @ projection
     is_read = np.ones(len(there), dtype=bool)
-    if cue.kind == "column":
+    if cue.kind == "column" and not cue.is_cut:
         values = cue.reader.read(target.block.raw)[0]
         here, is_read = shown[:, 1:], values != UNKNOWN
         there[:, n_labels:] = np.eye(len(cue.levels))[values, 1:]
     if is_read.sum() < _MIN_ROWS:
         return TargetTest()
 
-    # Solve for each row's class and value, as indicators with noise.
-    scores = np.hstack([model.label_scores, here])
-    effects = fit_effects(scores[known], model.classes[known], shown[known])
-    offsets = np.vstack([effects.classes[1:] - effects.classes[0], effects.values[1:]])
-    inverse = np.linalg.pinv(offsets)
-    indicators = (there[is_read] - effects.classes[0]) @ inverse
-    noise = inverse.T @ effects.noise @ inverse
-    left, error = _share_left(cue, indicators, noise, target.units[is_read])
-    return TargetTest(left, error, _drift(model.ridge, coef, target))
+    scores, units = np.hstack([model.label_scores, here]), target.units[is_read]
+
+    def measure(rows: np.ndarray) -> tuple[float, float]:
+        effects = fit_effects(scores[rows], model.classes[rows], shown[rows])
+        return _share_left(cue.agrees, effects, there[is_read], units)
+
+    left, error = measure(known)
+    if left < 1:
+        # The read-outs are told apart by the few rows in which the cue fails. A jackknife shows
+        # how much the result owes to those.
+        parts = assign_folds(cue.sample.units, _N_PARTS, strata=cue.fails, random_state=0)
+        others = [measure(known & (parts != part))[0] for part in range(_N_PARTS)]
+        error = np.sqrt(error**2 + (_N_PARTS - 1) * np.var(others))
+    return TargetTest(left, float(error), _drift(model.ridge, coef, target))
 
 
 def _share_left(
-    cue: Cue, indicators: np.ndarray, noise: np.ndarray, units: np.ndarray
+    agrees: np.ndarray, effects: Effects, scores: np.ndarray, units: np.ndarray
 ) -> tuple[float, float]:
-    """``indicators`` are those of all classes but the first, and then of all values but one."""
-    split = cue.sample.n_classes - 1
+    """The share in the target's rows, and the standard error that they alone give it."""
+    # Solve for noisy indicators of all classes but the first, and of all values but the first.
+    offsets = np.vstack([effects.classes[1:] - effects.classes[0], effects.values[1:]])
+    inverse = np.linalg.pinv(offsets)
+    indicators, noise = (scores - effects.classes[0]) @ inverse, inverse.T @ effects.noise @ inverse
+    split = len(agrees) - 1
     labels, values = slice(split), slice(split, None)
     shares, centred = [], []
     for part in labels, values:
@@ -82,16 +91,14 @@ def _share_left(
         # Where all features are fainter, every covariance is smaller, and no tie has changed.
         centred.append((indicators[:, part] - means) / min(widening, 1))
 
-    agrees, prevalence = cue.agrees.astype(float), shares[0]
+    agrees, prevalence, given = agrees.astype(float), shares[0], value_shares(effects.counts)
     contrast = agrees[1:, 1:] - agrees[1:, :1] - agrees[:1, 1:] + agrees[0, 0]
     gain = paired_gain(np.sum((centred[0] @ contrast) * centred[1], axis=1), units)
     tie = gain.mean - np.sum(noise[labels, values] * contrast)
-    expected = np.sum(agrees * prevalence[:, None] * (cue.shares - prevalence @ cue.shares))
+    expected = np.sum(agrees * prevalence[:, None] * (given - prevalence @ given))
     if expected < 1e-3 or tie < -_MAX_TIE:
         return np.nan, np.nan
-    # The read-outs are told apart by the rows in which the cue fails, and those may be few.
-    blindness = np.sqrt(np.trace(noise) / split / cue.n_failing) / 2
-    return float(tie / expected), float(np.hypot(gain.error, blindness) / expected)
+    return float(tie / expected), gain.error / expected
 
 
 def _drift(ridge: Ridge, coef: np.ndarray, target: Target) -> float:

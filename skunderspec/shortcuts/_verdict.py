@@ -14,10 +14,12 @@ from skunderspec.shortcuts._weights import balance_classes
 
 MIN_FAILING, _FEW_ROWS = 5, 500
 _MIN_LEAN, _MIN_GAIN, _MIN_UNSTABLE_GAIN = 0.05, 0.01, 0.003
+_NEARLY_ALWAYS = 0.9
 # Sound predictors vary between sites too. In the benchmarks' tables they gain less than this, and
 # their log odds ratios have a smaller spread.
 _LARGE_GAIN, _MIN_SPREAD, _LARGE_SPREAD = 0.05, 0.7, 0.9
 _LEVEL, _MIN_LEARNT = 0.02, 0.1
+_RECOGNISABLE, _MISLED = 0.5, 0.6
 _MAX_LEFT, _MAX_DRIFT = 0.5, 1
 
 
@@ -50,6 +52,7 @@ class Evidence:
     p_value: float = np.nan
     rank: int = 1  # among the cues, by gain
     spread: float = np.nan
+    separation: float = 0  # how well X tells the sites apart
     on_excess: float = np.nan  # the refit's accuracy on the failures that the sites add
     left: float = np.nan  # the share of its tie to the label that is left in the target's rows
     left_error: float = np.nan
@@ -83,6 +86,9 @@ class Evidence:
             "p_value": Limit(self.p_value, level, is_upper=True),
             "spread": Limit(self.spread, _MIN_SPREAD),
             "loss": Limit(self.holds - self.removed_holds, affordable, is_upper=True),
+            # Sites that hold different kinds of rows each have their own best rule. A model of
+            # them all still gets most failing rows right, as one that a shortcut misleads does not.
+            "misled": Limit(self.fails, _MISLED if self.separation > _RECOGNISABLE else 1, True),
         }
 
     @property
@@ -91,7 +97,9 @@ class Evidence:
         # Drift, or another shortcut, can pass for a weaker tie, so then much must be at stake.
         allowed = np.inf if self.gain >= _LARGE_GAIN else -1 if self.is_further else _MAX_DRIFT
         return {
-            "left": Limit(self.left, min(_MAX_LEFT, 1 - 3 * self.left_error), is_upper=True),
+            "left": Limit(
+                self.left, float(np.minimum(_MAX_LEFT, 1 - 3 * self.left_error)), is_upper=True
+            ),
             "drift": Limit(self.drift, allowed, is_upper=True),
         }
 
@@ -120,7 +128,9 @@ class Evidence:
     def verdict(self) -> str:
         if self.shown_by:
             return "shortcut"
-        return "suspect" if self.is_leant_on or self.n_failing < MIN_FAILING else "harmless"
+        # A model that used a cue that never fails would hardly ever be wrong.
+        may_decide = not self.is_removable and self.holds >= _NEARLY_ALWAYS
+        return "suspect" if self.is_leant_on or may_decide else "harmless"
 
 
 def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None) -> Evidence:

@@ -13,6 +13,7 @@ CHECK_NAMES = {
     "p_value": "sites: p-value of a common odds ratio",
     "spread": "sites: spread of the log odds ratio",
     "loss": "sites: accuracy lost where it holds",
+    "misled": "sites: accuracy where it fails, if X tells them apart",
     "drift": "target: distance in other directions",
     "left": "target: share of its tie to the label that is left",
 }
