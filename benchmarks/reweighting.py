@@ -33,7 +33,7 @@ from skunderspec._table import TableVectorizer
 from skunderspec.datasets import make_confounded, make_confounded_environments
 
 SEEDS = range(300, 305)
-MOST_SITES = 8  # of each data set that are left out in turn
+MOST_SITES = 6  # of each data set that are left out in turn
 TREES = LGBMClassifier(n_estimators=40, colsample_bytree=0.2, max_bin=15, n_jobs=1, verbose=-1)
 
 Method = Callable[[Bunch, int], Any]

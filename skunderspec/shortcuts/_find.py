@@ -177,6 +177,7 @@ def find_shortcuts(
         clusters=clusters,
         rng=check_random_state(random_state),
         feature_names=feature_names,
+        lists_tied=True,
         max_cues=max_cues,
         max_samples=max_samples,
         n_jobs=n_jobs,
@@ -197,12 +198,17 @@ def search_rows(
     clusters: ArrayLike | None = None,
     feature_names: Sequence[str] | None = None,
     required: Sequence[str] = (),
+    lists_tied: bool = False,
     max_cues: int = MAX_CUES,
     max_samples: int = MAX_SAMPLES,
     n_jobs: int | None = None,
     verbose: bool = False,
 ) -> ShortcutReport:
-    """`find_shortcuts` for checked labels, weights and sites. ``required`` columns are listed."""
+    """`find_shortcuts` for checked labels, weights and sites.
+
+    ``required`` columns are always listed. ``lists_tied`` adds the search for cues that never
+    fail, which no weights can remove.
+    """
     classes, codes = find_classes(labels, weights)
     codes = np.where(weights > 0, codes, UNKNOWN)
     _refuse_beyond_limits(X, len(classes), max_samples)
@@ -221,13 +227,8 @@ def search_rows(
         X_sample, y = select_rows(X, rows), codes[rows]
         if clusters is not None:
             clusters = encode_groups(clusters, len(codes), "clusters").codes[rows]
-        relative = weights[rows] / weights[rows].max()
-        sample = Sample(
-            y,
-            relative / relative.mean(),
-            find_units(X_sample, clusters, y=y),
-            None if sites is None else sites.codes[rows],
-        )
+        site_codes = None if sites is None else sites.codes[rows]
+        sample = _make_sample(X_sample, y, weights[rows], clusters, site_codes)
         features, phrases = _make_features(X_sample, classes[y], sample, estimator, feature_names)
         recorded, method = no_cues(len(codes)), "upweight"
         if phrases:
@@ -236,6 +237,7 @@ def search_rows(
             search = Search(columns, target, seed, step)
             given = [attribute_cue(*item, rows, search) for item in known.items()]
             findings = search.screen([each.cue for each in given], max_cues, list(required))
+            findings = search.add_tied(findings, max_cues) if lists_tied else findings
             if estimator is not None:
                 with naming_text_columns(X_sample):
                     findings, method = search.retry(findings, estimator, X_sample, classes, n_jobs)
@@ -302,6 +304,18 @@ def _draw_sample(y: np.ndarray, known: dict[str, pd.Series], size: int, seed: in
         is_known = column.notna().to_numpy()[rows]
         ranks[np.flatnonzero(is_known)[: size // 10 // len(known)]] = 0
     return np.sort(rows[np.argsort(ranks, kind="stable")[: max(size, np.sum(ranks == 0))]])
+
+
+def _make_sample(
+    X: Any, y: np.ndarray, weights: np.ndarray, clusters: Any, sites: np.ndarray | None
+) -> Sample:
+    units, relative = find_units(X, clusters, y=y), weights / weights.max()
+    if sites is not None and clusters is None:
+        # Columns that describe the site can make all of its rows look like copies.
+        sizes = np.bincount(units)[units]
+        is_site = (sizes > 10) & (sizes > np.bincount(sites)[sites] / 2)
+        units = np.where(is_site, units.max() + 1 + np.arange(len(y)), units)
+    return Sample(y, relative / relative.mean(), units, sites)
 
 
 def _make_features(

@@ -8,12 +8,15 @@ With hundreds of features a row could confirm any guess about itself. So each ro
 the rows to a few scores, by ridge regressions of the label and the cue that leave the row out.
 """
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import softmax
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import gen_batches
 from sklearn.utils.extmath import randomized_svd
 
@@ -116,9 +119,18 @@ class AdditiveModel:
             yield early
         # What a model would lean on next.
         yield self.fit(self._nearest_mean(X, removal_weights(self.y, [first.values], equal)))
+        # The clusters within the classes.
         within = X - self._class_means(X, equal)[self.y]
-        for axis in randomized_svd(within, 2, n_oversamples=4, n_iter=2, random_state=seed)[2]:
-            yield self.fit((X @ axis > 0).astype(np.intp))
+        n_axes = min(max(self.n_classes - 1, 2), *X.shape)
+        axes = randomized_svd(within, n_axes, n_oversamples=4, n_iter=2, random_state=seed)[2]
+        positions = X @ axes.T
+        yield self.fit(1 * (positions[:, 0] > 0))
+        if self.n_classes == 2:
+            yield self.fit(1 * (positions[:, -1] > 0))
+        else:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                kmeans = KMeans(self.n_classes, n_init=3, random_state=seed).fit(positions)
+            yield self.fit(kmeans.labels_.astype(np.intp))
 
     def _clarity(self, cue: HiddenCue) -> float:
         """How sure the model is of a row's value, with the rare cells counting as much as any."""

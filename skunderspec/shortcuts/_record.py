@@ -13,8 +13,11 @@ from skunderspec.shortcuts._column_cues import ColumnReader
 from skunderspec.shortcuts._features import Block
 from skunderspec.shortcuts._hidden import HiddenReader
 from skunderspec.shortcuts._search import Finding
+from skunderspec.shortcuts._tied import TiedReader
 from skunderspec.shortcuts._verdict import Evidence
 from skunderspec.shortcuts._weights import UNKNOWN, count_cells
+
+Reader = ColumnReader | HiddenReader | TiedReader
 
 
 @stored("cue record")
@@ -25,14 +28,14 @@ class CueRecord:
     description: str
     levels: list[str]
     agrees: np.ndarray  # (n_classes, n_values): where the cue holds
-    reader: ColumnReader | HiddenReader
+    reader: Reader
     evidence: Evidence
     accuracies: np.ndarray  # (2, n_classes, n_values), of the plain model and without the cue
     by_site: np.ndarray | None  # (3, n_sites): rows, those where it holds, and their excess
 
 
 def read_cue(
-    reader: ColumnReader | HiddenReader, block: Block, y: np.ndarray | None = None
+    reader: Reader, block: Block, y: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's value, and how clearly the row shows it."""
     if isinstance(reader, ColumnReader):
@@ -110,8 +113,7 @@ def _by_cell(finding: Finding, right: np.ndarray) -> np.ndarray:
 def _by_site(
     finding: Finding, y: np.ndarray, values: np.ndarray, sites: Environments
 ) -> np.ndarray:
-    assert finding.sites is not None
-    size, excess = len(sites.names), finding.sites.excess
+    size, excess = len(sites.names), finding.sites.excess if finding.sites else np.zeros(0)
     known = np.bincount(sites.codes, (values != UNKNOWN) & (y != UNKNOWN), size)
     holding = np.bincount(sites.codes, where_it_holds(finding.cue.agrees, y, values), size)
     return np.stack([known, holding, np.pad(excess, (0, size - len(excess)))])

@@ -12,6 +12,7 @@ from skunderspec.shortcuts._hidden import AdditiveModel, HiddenCue
 from skunderspec.shortcuts._ridge import Ridge
 from skunderspec.shortcuts._sites import SiteTest, compare_sites, separation_of_sites
 from skunderspec.shortcuts._target import Target, TargetTest, compare_target
+from skunderspec.shortcuts._tied import tied_cues
 from skunderspec.shortcuts._trials import LinearTrial, ModelTrial, make_folds, takes_weights
 from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence, compare, weigh
 from skunderspec.shortcuts._weights import subsample
@@ -144,6 +145,19 @@ class Search:
         # A model that can tell the sites apart may lean on a cue that a linear one ignores.
         others.sort(key=lambda f: not (f.evidence.verdict == "shortcut" or f.cue.by_site))
         return ranked(given + others[:max_cues])
+
+    def add_tied(self, findings: list[Finding], max_cues: int) -> list[Finding]:
+        """If no cue explains much, look for some that only the target's rows can show."""
+        if self.target is None or any(f.evidence.explains_much for f in findings):
+            return findings
+        self.step("looking for cues that come apart")
+        cues = tied_cues(
+            self.columns.block.scaled, self.sample, self.target.block.scaled, self.seed
+        )
+        plain = self.linear(self.sample.balanced) if cues else np.zeros(0)
+        tied = [Finding(cue, weigh(cue, plain, plain, None), None, plain, plain) for cue in cues]
+        given = [finding for finding in findings if finding.cue.kind == "attribute"]
+        return ranked(given + ranked([f for f in findings + tied if f not in given])[:max_cues])
 
     def _measure_in_turn(self, findings: list[Finding]) -> None:
         """Measure each further unstable cue with the shortcuts before it removed.

@@ -13,7 +13,7 @@ from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
 from skunderspec.shortcuts._weights import balance_classes
 
 MIN_FAILING, _FEW_ROWS = 5, 500
-_MIN_LEAN, _MIN_GAIN, _MIN_UNSTABLE_GAIN = 0.05, 0.01, 0.003
+_MIN_LEAN, _MIN_GAIN, _MIN_UNSTABLE_GAIN = 0.05, 0.015, 0.003
 _NEARLY_ALWAYS = 0.9
 # Sound predictors vary between sites too. In the benchmarks' tables they gain less than this, and
 # their log odds ratios have a smaller spread.
@@ -66,11 +66,11 @@ class Evidence:
     @property
     def reliance(self) -> dict[str, Limit]:
         """Does the model lean on the cue?"""
-        margin = max(_MIN_LEAN, 2 * self.lean_error)
+        margin, needed = max(_MIN_LEAN, 2 * self.lean_error), max(_MIN_GAIN, self.gain_error)
         return {
             "n_marked": Limit(self.n_failing, MIN_FAILING),
             "plain_accuracy": Limit(self.fails, self.holds - margin, is_upper=True),
-            "gain": Limit(self.gain, _MIN_UNSTABLE_GAIN if _all_pass(self.sites) else _MIN_GAIN),
+            "gain": Limit(self.gain, _MIN_UNSTABLE_GAIN if _all_pass(self.sites) else needed),
         }
 
     @property
@@ -110,6 +110,10 @@ class Evidence:
     @property
     def differs_by_site(self) -> bool:
         return self.p_value <= _LEVEL
+
+    @property
+    def explains_much(self) -> bool:
+        return self.shown_by is not None or self.gain - self.gain_error >= _LARGE_GAIN
 
     @property
     def may_be_unstable(self) -> bool:

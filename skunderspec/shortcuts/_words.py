@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from skunderspec.shortcuts._record import CueRecord
+from skunderspec.shortcuts._tied import TiedReader
 
 CHECK_NAMES = {
     "n_marked": "rows or clusters in which it fails",
@@ -39,6 +40,8 @@ def explain(cues: list[CueRecord], sites: np.ndarray | None, has_target: bool) -
 
 def _reason(cue: CueRecord, sites: np.ndarray | None) -> str:
     evidence = cue.evidence
+    if isinstance(cue.reader, TiedReader):
+        return "Only labels from there can say which of them holds."
     if not evidence.is_removable:
         return (
             "It hardly ever fails, so no weights can remove it. If it gives the label away, "

@@ -78,7 +78,9 @@ def test_the_linear_trial_is_a_cross_validated_weighted_ridge():
 
 def test_with_two_classes_and_values_the_test_is_breslow_and_days():
     sites = np.repeat([0, 1, 2], 3000)
-    y, values = draw(np.random.default_rng(0), sites, np.array([2, 2.05, 2])[sites], 0.2 + sites / 5)
+    y, values = draw(
+        np.random.default_rng(0), sites, np.array([2, 2.05, 2])[sites], (1 + sites) / 5
+    )
     tables = [pd.crosstab(y[sites == site], values[sites == site]).values for site in range(3)]
     expected = StratifiedTable(tables).test_equal_odds().pvalue
     assert 0.01 < expected < 0.9

@@ -88,6 +88,14 @@ def test_unlabeled_rows_show_how_much_of_the_tie_is_left(target, left):
     assert len(shortcuts(report)) == (left < 1)
 
 
+def test_cues_that_never_fail_are_suspects_if_they_come_apart_in_unlabeled_rows():
+    data, target = embedding([[1, 1]], 300), embedding([[None, None]], 400, seed=1)
+    report = find(data, X_unlabeled=target.X, max_cues=2)
+    assert report.table[["agreement", "verdict"]].values.tolist() == [[1, "suspect"]] * 2
+    found = report.transform(target.X)
+    assert max(match(found, target.cues), match(found[:, ::-1], target.cues)) > 0.95
+
+
 @pytest.mark.parametrize(("gain", "offset"), [(1, 0.7), (0.6, 0), (1, 30), (100, 0)])
 def test_drift_in_unlabeled_rows_shows_no_shortcut(gain, offset):
     drifted = gain * embedding(0.9, seed=1).X + offset * np.random.default_rng(0).normal(size=24)
