@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import logit
 
 from skunderspec.metrics._decisions import is_treated
-from skunderspec.metrics._implied import imply
+from skunderspec.metrics._implied import Implied, imply, susceptibilities
 from skunderspec.metrics._measures import IF_CALIBRATED
 from skunderspec.metrics._new_site import CaseMix
 from skunderspec.metrics._pooling import Pooled, pool
@@ -22,6 +23,9 @@ from skunderspec.metrics._site_estimates import (
     relative_estimates,
 )
 
+_SUREST = 1e-5  # nearer to 0 or 1, log odds tell more of rounding than of the rows
+_OTHER_FAULTS = 0.3  # the variance from faults other than the intercept and slope, beside theirs
+
 
 class Scores(NamedTuple):
     """What a site's scores show without its labels."""
@@ -29,6 +33,7 @@ class Scores(NamedTuple):
     case_mix: CaseMix
     mean: float
     treated: float  # the share that reaches the threshold
+    susceptibilities: dict[str, float]  # to miscalibration, on each measure's scale
 
 
 class KnownSite(NamedTuple):
@@ -45,40 +50,49 @@ class NewSite(NamedTuple):
 
 
 def describe_known(site: Site | NumericSite, with_implied: bool) -> KnownSite:
-    predictions, threshold = site.sample.predictions, site.settings.threshold
-    weights, is_numeric = predictions.weights, isinstance(site, NumericSite)
-    scores = _describe_scores(predictions.scores(), weights, threshold, is_numeric)
     if isinstance(site, NumericSite):
-        return KnownSite(numeric_estimates(site), {}, scores, NUMERIC_SCALES)
-    scales = class_scales(site.sample.predictions.is_binary, threshold)
-    estimates = class_estimates(site)
-    implied = (
-        imply(site.sample.predictions.probabilities, weights, threshold) if with_implied else {}
-    )
-    return KnownSite(
-        estimates, relative_estimates(site, estimates, implied, scales), scores, scales
-    )
+        _, values, weights = site.sample.predictions
+        return KnownSite(
+            numeric_estimates(site), {}, _numeric_scores(values, weights), NUMERIC_SCALES
+        )
+    (_, p, weights), threshold = site.sample.predictions, site.settings.threshold
+    scales, estimates = class_scales(p.ndim == 1, threshold), class_estimates(site)
+    implied = imply(p, weights, threshold) if with_implied else {}
+    relative = relative_estimates(site, estimates, implied, scales)
+    return KnownSite(estimates, relative, _class_scores(p, weights, threshold, implied), scales)
 
 
 def describe_new(
     predictions: np.ndarray, units: np.ndarray, threshold: float | None, is_numeric: bool
 ) -> NewSite:
     weights, n_units = np.ones(len(predictions)), int(units.max()) + 1
-    found = {} if is_numeric else imply(predictions, weights, threshold)
-    implied = {
+    if is_numeric:
+        return NewSite({}, _numeric_scores(predictions, weights), n_units)
+    implied = imply(predictions, weights, threshold)
+    values = {
         name: (value, np.sum(np.bincount(units, influences) ** 2) * n_units / (n_units - 1))
-        for name, (value, influences) in found.items()
+        for name, (value, influences) in implied.items()
     }
-    top = predictions if predictions.ndim == 1 else predictions.max(axis=1)
-    return NewSite(implied, _describe_scores(top, weights, threshold, is_numeric), n_units)
+    return NewSite(values, _class_scores(predictions, weights, threshold, implied), n_units)
 
 
-def _describe_scores(
-    scores: np.ndarray, weights: np.ndarray, threshold: float | None, is_numeric: bool
+def _numeric_scores(values: np.ndarray, weights: np.ndarray) -> Scores:
+    return Scores(case_mix := CaseMix.of(values, weights), case_mix.mean, 0, {})
+
+
+def _class_scores(
+    p: np.ndarray, weights: np.ndarray, threshold: float | None, implied: dict[str, Implied]
 ) -> Scores:
-    treated = 0 if threshold is None else np.average(is_treated(scores, threshold), weights=weights)
+    risk, scales = p if p.ndim == 1 else p.max(axis=1), class_scales(p.ndim == 1, threshold)
+    moves = {
+        name: move / scales[name].slope(off_the_edge(implied[name].value, scales[name], len(p)))
+        for name, move in (susceptibilities(p, weights, threshold) if implied else {}).items()
+    }
     return Scores(
-        CaseMix.of(scores, weights, is_numeric), np.average(scores, weights=weights), treated
+        CaseMix.of(logit(risk.clip(_SUREST, 1 - _SUREST)), weights),
+        np.average(risk, weights=weights),
+        0 if threshold is None else np.average(is_treated(risk, threshold), weights=weights),
+        moves,
     )
 
 
@@ -117,11 +131,23 @@ def _pool_measure(
     if new is not None and name in new.implied and np.isfinite(new.implied[name][0]):
         value, variance = new.implied[name]
         inner = off_the_edge(value, scale, new.n_units)
-        estimates, shift = [site.relative[name] for site in sites], scale.apply(inner)
+        estimates, shift = _relative_to(new, sites, name), scale.apply(inner)
         # Half a row, whose log has a variance of 2, stands in at an edge.
         shift_variance = variance / scale.slope(inner) ** 2 if inner == value else 2
     *ends, tau, i2 = pool(likelihood(estimates, scale), level, shift_variance)
     return Pooled._make([*scale.undo(np.add(ends, shift)), tau, i2])
+
+
+def _relative_to(new: NewSite, sites: Sequence[KnownSite], name: str) -> list[Estimate]:
+    """The known sites' distances from their implied values, whose tau is then the new site's."""
+    scores = [new.scores, *(site.scores for site in sites)]
+    variances = np.nan_to_num([each.susceptibilities.get(name, 0) for each in scores]) ** 2
+    variances += _OTHER_FAULTS * variances[1:].mean() or 1
+    factors = np.sqrt(variances[1:] / variances[0])
+    return [
+        site.relative[name]._replace(tau_factor=factor)
+        for site, factor in zip(sites, factors, strict=True)
+    ]
 
 
 def _imply_r2(sites: Sequence[KnownSite], new: NewSite) -> tuple[list[KnownSite], NewSite]:

@@ -14,7 +14,6 @@ from scipy.special import betaincinv, gammaincinv, ndtri
 
 from skunderspec.metrics._decisions import is_treated, odds
 from skunderspec.metrics._measures import PROPORTIONS, ratios
-from skunderspec.metrics._predictions import Predictions
 from skunderspec.metrics._resampling import Sample
 from skunderspec.metrics._site import Site
 
@@ -88,7 +87,7 @@ def _calibration_bounds(site: Site, events: Count, tail: float) -> dict[str, np.
 def _loss_bounds(site: Site, rates: np.ndarray) -> dict[str, np.ndarray]:
     """The losses if events came at these rates. An outcome that was never seen is imagined."""
     outcomes, p, weights = site.forecasts
-    imagined = ratios(_other_outcomes(site.sample.predictions))
+    imagined = ratios(site.sample.predictions.with_other_outcomes())
 
     def mean_loss(name: str, seen: np.ndarray, chances: np.ndarray) -> float:
         if seen.any():
@@ -104,14 +103,6 @@ def _loss_bounds(site: Site, rates: np.ndarray) -> dict[str, np.ndarray]:
     return bounds | {
         "ece": np.array([np.nan, np.abs(rates - np.average(p, weights=weights)).max()])
     }
-
-
-def _other_outcomes(predictions: Predictions) -> Predictions:
-    codes, p, _ = predictions
-    if predictions.is_binary:
-        return predictions._replace(codes=~codes)
-    top, runner_up = np.argsort(-p, axis=1, kind="stable")[:, :2].T
-    return predictions._replace(codes=np.where(codes == top, runner_up, top))
 
 
 def _auc_bounds(site: Site, tail: float) -> dict[str, np.ndarray]:

@@ -8,7 +8,10 @@ import numpy as np
 from scipy.special import entr
 
 from skunderspec.metrics._decisions import is_treated, odds
-from skunderspec.metrics._measures import IF_CALIBRATED, Ratio
+from skunderspec.metrics._measures import IF_CALIBRATED, Ratio, ratios
+from skunderspec.metrics._predictions import Predictions, logits
+
+_SLOPE_PER_INTERCEPT = 0.3  # how much sites' slopes differ, as a rule, beside their intercepts
 
 
 class Implied(NamedTuple):
@@ -70,6 +73,30 @@ def expected_ratios(p: np.ndarray, threshold: float | None) -> dict[str, Ratio]:
         "npv": Ratio(true_negative, ~treated),
         "net_benefit": Ratio(treated * (risk - (1 - risk) * odds(threshold)), every),
     }
+
+
+def susceptibilities(
+    p: np.ndarray, weights: np.ndarray, threshold: float | None
+) -> dict[str, float]:
+    """How far an error in the calibration's intercept or slope would move each implied value.
+
+    A shift of the log odds hardly changes the Brier score of risks near a half, and multiplies
+    that of low risks. So the same faults leave the one site's value surer than the other's.
+    """
+    events = Predictions(np.ones(len(p), bool) if p.ndim == 1 else p.argmax(axis=1), p, weights)
+    if_event, if_none = ratios(events, threshold), ratios(events.with_other_outcomes(), threshold)
+    risk, found = events.scores(), {}
+    shift, log_odds = weights * risk * (1 - risk), logits(risk)
+    tilt = _SLOPE_PER_INTERCEPT * shift * (log_odds - shift @ log_odds / (shift.sum() or 1))
+    for name, expected in expected_ratios(p, threshold).items():
+        above, below = (
+            np.subtract(*pair, dtype=float)
+            for pair in zip(if_event[name], if_none[name], strict=True)
+        )
+        with np.errstate(divide="ignore", invalid="ignore"):
+            changes = (above - expected.value(weights) * below) / (weights @ expected.denominator)
+        found[name] = np.hypot(shift @ changes, tilt @ changes)
+    return found
 
 
 def _area(p: np.ndarray, weights: np.ndarray) -> Implied:

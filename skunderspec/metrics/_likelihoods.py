@@ -1,7 +1,7 @@
 """What each site's rows say about its true value, and so about the mean of all sites.
 
-A site's true value is normal about the mean, with the standard deviation tau. Arrays of means and
-taus have the shape (n_taus, 1), and results (n_taus, n_sites).
+A site's true value is normal about the mean, with the standard deviation tau times the site's
+``tau_factors``. Arrays of means and taus have the shape (n_taus, 1), and results (n_taus, n_sites).
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ class Normal(NamedTuple):
 
     values: np.ndarray
     variances: np.ndarray
+    tau_factors: np.ndarray | float = 1.0
 
     def approximation(self) -> Normal:
         return self
@@ -39,7 +40,8 @@ class Normal(NamedTuple):
         return 1e3 * (np.ptp(self.values) + np.sqrt(self.variances.max()))
 
     def marginal(self, means: np.ndarray, taus: np.ndarray) -> Marginal:
-        weights, gaps = 1 / (self.variances + taus**2), self.values - means
+        weights = 1 / (self.variances + (taus * self.tau_factors) ** 2)
+        gaps = self.values - means
         return Marginal((np.log(weights) - weights * gaps**2) / 2, weights * gaps, weights)
 
 
@@ -51,17 +53,19 @@ class Counts(NamedTuple):
     offsets: np.ndarray
     loadings: np.ndarray
     is_binomial: bool
+    tau_factors: np.ndarray | float = 1.0
 
     def approximation(self) -> Normal:
         """The usual one, with half a hit added. It only places the grids and scales the prior."""
         links, variances = self._with_half_hits()
-        return Normal((links - self.offsets) / self.loadings, variances / self.loadings**2)
+        values = (links - self.offsets) / self.loadings
+        return Normal(values, variances / self.loadings**2, self.tau_factors)
 
-    def _with_half_hits(self) -> Normal:
+    def _with_half_hits(self) -> tuple[np.ndarray, np.ndarray]:
         hits, misses = self.hits + 0.5, self.sizes - self.hits + 0.5
         if self.is_binomial:
-            return Normal(np.log(hits / misses), 1 / hits + 1 / misses)
-        return Normal(np.log(hits / self.sizes), 1 / hits)
+            return np.log(hits / misses), 1 / hits + 1 / misses
+        return np.log(hits / self.sizes), 1 / hits
 
     def largest_tau(self) -> float:
         """Counts of 0 cannot bound tau. At 5, sites already run from nearly never to always."""
@@ -69,7 +73,8 @@ class Counts(NamedTuple):
 
     def marginal(self, means: np.ndarray, taus: np.ndarray) -> Marginal:
         """By Gauss-Hermite quadrature about the mode of each site's true value."""
-        centres, taus = means * self.loadings + self.offsets, taus * self.loadings
+        centres = means * self.loadings + self.offsets
+        taus = taus * self.tau_factors * self.loadings
         modes, curvatures = self._modes(centres, taus**-2.0)
         widths = curvatures**-0.5
         gaps = modes + widths * _NODES[:, None, None]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import logit, stdtrit
+from scipy.special import stdtrit
 
 from skunderspec._score_columns import class_of_single_column, has_names, read_scores
 from skunderspec._validation import check_labels, quote
@@ -17,7 +17,6 @@ from skunderspec.metrics._predictions import (
     follow_names,
 )
 
-_SUREST = 1e-5  # nearer to 0 or 1, log odds tell more of rounding than of the rows
 _MOST_DEVIATIONS = 3.5
 
 
@@ -59,9 +58,7 @@ class CaseMix(NamedTuple):
     deviation: float
 
     @classmethod
-    def of(cls, scores: np.ndarray, weights: np.ndarray, is_numeric: bool) -> CaseMix:
-        if not is_numeric:
-            scores = logit(scores.clip(_SUREST, 1 - _SUREST))
+    def of(cls, scores: np.ndarray, weights: np.ndarray) -> CaseMix:
         mean = np.average(scores, weights=weights)
         return cls(mean, np.sqrt(np.average((scores - mean) ** 2, weights=weights)))
 

@@ -44,14 +44,18 @@ def pool(sites: Likelihood, confidence_level: float, shift_variance: float = 0.0
 
     ``shift_variance`` is that of an estimate which the caller will add to the result.
     """
-    _, variances = sites.approximation()
+    approximation = sites.approximation()
+    variances = approximation.variances / approximation.tau_factors**2
     if not len(variances):
         return Pooled()
     if isinstance(sites, Counts) and (edge := _common_edge(sites)):
         return _pool_at_edge(sites, edge, confidence_level, shift_variance)
     if len(variances) < 2:
         return Pooled(_fit(sites, 1e-2 * np.sqrt(variances)).means.item())
-    fits, tail = _fit_likely_taus(sites), (1 - confidence_level) / 2
+    fits, tail = (
+        _fit_likely_taus(sites, 1e-2 * np.sqrt(variances.min())),
+        (1 - confidence_level) / 2,
+    )
     tau, estimate = _most_likely(fits)
     low, high = _interval(fits, shift_variance, tail)
     low, high = min(low, estimate), max(high, estimate)
@@ -80,9 +84,8 @@ def _pool_at_edge(sites: Counts, edge: int, *arguments: float) -> Pooled:
     return pooled._replace(**{end: getattr(pooled, end) * 0 + edge * np.inf for end in ends})
 
 
-def _fit_likely_taus(sites: Likelihood) -> _Fits:
+def _fit_likely_taus(sites: Likelihood, least: float) -> _Fits:
     """Narrow the grid until it spans the values of tau that matter, and little else."""
-    least = 1e-2 * np.sqrt(sites.approximation().variances.min())
     fits = _fit(sites, np.geomspace(least, sites.largest_tau(), _N_COARSE))
     while True:
         likely = np.flatnonzero(fits.log_densities > fits.log_densities.max() - _NEGLIGIBLE)
@@ -95,19 +98,20 @@ def _fit_likely_taus(sites: Likelihood) -> _Fits:
 
 def _fit(sites: Likelihood, taus: np.ndarray, means: np.ndarray | None = None) -> _Fits:
     """Newton's method, from these ``means`` or from those of the normal approximation."""
-    values, variances = sites.approximation()
-    weights = 1 / (variances + taus[:, None] ** 2)
-    if means is None or not isinstance(sites, Counts):
+    values, variances, factors = sites.approximation()
+    weights = 1 / (variances + (taus[:, None] * factors) ** 2)
+    is_count = isinstance(sites, Counts)
+    if means is None or not is_count:
         means = weights @ values / weights.sum(axis=1)
     for _ in range(_MAX_STEPS):
         marginal = sites.marginal(means[:, None], taus[:, None])
         log_likelihoods, scores, information = (each.sum(axis=1) for each in marginal)
         steps, reach = scores / information, 1 + taus
-        means = means + reach * shorten(steps / reach)
+        means = means + (reach * shorten(steps / reach) if is_count else steps)
         if (steps * scores).max() < 1e-3:
             break
     log_likelihoods += (steps * scores - np.log(information)) / 2
-    log_priors = 2 * np.log(taus) + np.log((weights**2).sum(axis=1)) / 2
+    log_priors = 2 * np.log(taus) + np.log(((weights * factors**2) ** 2).sum(axis=1)) / 2
     return _Fits(taus, means, 1 / information, log_likelihoods, log_likelihoods + log_priors)
 
 

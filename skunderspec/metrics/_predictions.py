@@ -76,6 +76,13 @@ class Predictions(NamedTuple):
         top = p.argmax(axis=1)
         return Forecasts(codes == top, p[np.arange(len(p)), top], weights)
 
+    def with_other_outcomes(self) -> "Predictions":
+        """Events become non-events, and the reverse. A wrong top label is the runner-up's."""
+        if self.is_binary:
+            return self._replace(codes=~self.codes)
+        top, runner_up = np.argsort(-self.probabilities, axis=1, kind="stable")[:, :2].T
+        return self._replace(codes=np.where(self.codes == top, runner_up, top))
+
     def class_wise(self) -> list[Forecasts]:
         codes, p, weights = self
         columns = [1 - p, p] if self.is_binary else p.T

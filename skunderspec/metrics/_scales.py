@@ -25,6 +25,7 @@ class Estimate(NamedTuple):
     offset: float = 0  # link(value) = loading * (what is pooled) + offset
     loading: float = 1
     spread: float = np.nan  # variance * size for independent rows, if the value does not give it
+    tau_factor: float = 1  # how much more the true value varies here than where it is forecast
 
 
 class Scale(NamedTuple):
@@ -86,13 +87,12 @@ def likelihood(estimates: Sequence[Estimate], scale: Scale) -> Likelihood:
         if scale.family == "normal":
             table[:, 1] /= scale.slope(table[:, 0]) ** 2
             table[:, 0] = scale.apply(table[:, 0])
-    values, variances, sizes, n_telling, offsets, loadings, spreads = table[
-        np.isfinite(table[:, 0])
-    ].T
+    known = table[np.isfinite(table[:, 0])]
+    values, variances, sizes, n_telling, offsets, loadings, spreads, factors = known.T
     if scale.family == "normal":
         variances = _steadied_variances(variances, sizes, n_telling)
         usable = np.isfinite(variances)
-        return Normal((values - offsets)[usable], variances[usable])
+        return Normal((values - offsets)[usable], variances[usable], factors[usable])
     is_binomial = scale.family == "binomial"
     if scale.link == "logit":
         values, variances = (values / scale.high).clip(0, 1), variances / scale.high**2
@@ -100,7 +100,7 @@ def likelihood(estimates: Sequence[Estimate], scale: Scale) -> Likelihood:
     usual = values * (1 - values) + variances if is_binomial else values
     spreads = np.where(np.isnan(spreads), usual, spreads)
     sizes = sizes / _dispersions(variances * sizes, spreads, sizes, n_telling)
-    return Counts(values * sizes, sizes, offsets, loadings, is_binomial)
+    return Counts(values * sizes, sizes, offsets, loadings, is_binomial, factors)
 
 
 def _dispersions(
