@@ -1,160 +1,146 @@
-"""The forecast's 95% interval holds 92 to 98% of new sites, given 5, 10 or 40 that differ a lot.
+"""The forecast's 95% interval holds at least 92% of new sites, however few, small or alike.
 
-Also measured: sites that differ little, small sites, real sites, and agreement with statsmodels.
-Pass the names of some tables to print only those. All take about 10 CPU minutes.
+Also measured: its width, the typical O/E of a calibrated model, agreement with a fit by brute
+force, and speed. Pass the names of some tables to print only those.
 """
 
 import argparse
+import time
 import warnings
-from functools import partial
 from itertools import product
 
 import numpy as np
 import pandas as pd
-from joblib import Memory
 from scipy import stats
-from scipy.special import expit
-from sklearn.linear_model import LogisticRegression
-from sklearn.pipeline import make_pipeline
+from scipy.special import expit, logit
 
-from benchmarks._data import ENVIRONMENT_SETS, load_environments
-from benchmarks._report import OUTPUT, show
-from skunderspec.metrics import environment_report
-from skunderspec.metrics._forecast import Estimates, pool_sites, site_estimates
+from benchmarks._direct_pooling import direct_posterior, usual_interval
+from benchmarks._report import show
+from benchmarks._simulated_sites import Design
+from skunderspec.metrics import environment_forecast, environment_report
+from skunderspec.metrics._combining import KnownSite, combine_sites, describe_known
+from skunderspec.metrics._likelihoods import Counts
 from skunderspec.metrics._pooling import pool
-from skunderspec.metrics._site import ReportSettings, read_sample
+from skunderspec.metrics._scales import likelihood
+from skunderspec.metrics._site import ReportSettings, each_site, read_sample
 
-SETTINGS = ReportSettings(threshold=0.3, confidence_level=0.95, n_bins=15, strategy="uniform")
-METHODS, N_NEW_SITES = ("reml", "bayes"), 400
-ROWS, FEW_ROWS = (300, 1300), (20, 100)  # the range of a site's size
-# The model's log odds, as equally likely values.
-LOG_ODDS = stats.norm(-1, 1.3).ppf((np.arange(400) + 0.5) / 400)
-
-
-def true_risks(n_sites: int, i2: float, rng: np.random.Generator, rows: tuple = ROWS) -> np.ndarray:
-    """Each site's risk at each of LOG_ODDS.
-
-    Its intercept and slope vary i2 / (1 - i2) times as much as a site of average size estimates
-    them, so that every measure has about this I².
-    """
-    design, p = np.stack([np.ones_like(LOG_ODDS), LOG_ODDS]), expit(0.9 * LOG_ODDS)
-    noise = np.linalg.inv(design * p * (1 - p) @ design.T * np.mean(rows) / len(p))
-    return expit(rng.multivariate_normal([0, 0.9], noise * i2 / (1 - i2), n_sites) @ design)
+PREVALENCES = {2: 0.02, 20: 0.1, 200: 0.25}  # by the events that a site expects
+I2S, N_POPULATION = (0.2, 0.5, 0.9), 600
+TRIALS = {5: 100, 10: 80, 40: 30}  # the share that is held varies less with more sites
 
 
-def true_values(risks: np.ndarray) -> pd.DataFrame:
-    """The measures of infinitely large sites: both outcomes at each score, weighted by chance."""
-    weights = np.stack([1 - risks, risks], axis=2)
-    sites, scores, y = np.indices(weights.shape).reshape(3, -1)
-    options = {"sample_weight": weights.ravel(), "threshold": SETTINGS.threshold, "n_resamples": 0}
-    return environment_report(y, expit(LOG_ODDS)[scores], groups=sites, **options).iloc[:, 2:]
+def describe(*rows: np.ndarray, threshold: float | None, with_implied: bool = False) -> list:
+    """The first half of environment_forecast, which need not be repeated for each set of sites."""
+    sample, _, codes = read_sample(*rows)
+    sites = each_site(sample, codes, ReportSettings(threshold, 0.95, 15, "uniform"))
+    return [describe_known(site, with_implied) for site in sites]
 
 
-def draw_rows(
-    risks: np.ndarray, rng: np.random.Generator, rows: tuple = ROWS
-) -> tuple[np.ndarray, ...]:
-    sites = np.repeat(np.arange(len(risks)), rng.integers(*rows, len(risks)))
-    scores = rng.integers(len(LOG_ODDS), size=len(sites))
-    return rng.random(len(sites)) < risks[sites, scores], expit(LOG_ODDS)[scores], sites
+def population(design: Design, seed: int) -> tuple[pd.DataFrame, list[KnownSite]]:
+    """The true values of many sites, and what a sample of each shows."""
+    rng = np.random.default_rng([seed, design.events, round(10 * design.i2)])
+    sites = design.sites(N_POPULATION, rng)
+    known = describe(*design.draw_rows(*sites, rng), threshold=design.threshold)
+    return design.true_values(*sites), known
 
 
-def estimates(y: np.ndarray, p: np.ndarray, sites: np.ndarray) -> dict[str, Estimates]:
-    """The first half of environment_forecast, which both methods share."""
-    sample, _, codes = read_sample(y, p, sites, None, None, None, None)
-    return site_estimates(sample, codes, SETTINGS)
+def usual_forecast(sites: list[KnownSite]) -> pd.DataFrame:
+    ends = {}
+    for name, scale in sites[0].scales.items():
+        normal = likelihood([site.estimates[name] for site in sites], scale).approximation()
+        ends[name] = scale.undo(usual_interval(*normal[:2]))
+    ends["ece"][0] = min(ends["ece"][0], ends["ece_beyond_noise"][0])
+    return pd.DataFrame(ends, ["new_low", "new_high"]).T
 
 
-def simulated(n_trials: int, rows: tuple, i2s: tuple, seeds: range) -> None:
-    records = []
-    for i2, seed in product(i2s, seeds):
-        rng = np.random.default_rng(seed)
-        table = true_values(true_risks(N_NEW_SITES if i2 else 1, i2, rng, rows))
-        names, truth = table.columns, table.to_numpy()
-        # The share that an interval holds varies less from trial to trial with more sites.
-        for n_sites in np.repeat([5, 10, 40], np.array([4, 2, 1]) * n_trials // (4 * len(seeds))):
-            known = estimates(*draw_rows(true_risks(n_sites, i2, rng, rows), rng, rows))
-            for method in METHODS:
-                forecast = pool_sites(known, True, SETTINGS, method)
-                low, high = forecast[["new_low", "new_high"]].to_numpy().T
-                held = dict(
-                    zip(names, 100 * ((low <= truth) & (truth <= high)).mean(axis=0), strict=True)
+def coverage(seed: int) -> None:
+    records, rng = [], np.random.default_rng(seed)
+    for (events, prevalence), i2 in product(PREVALENCES.items(), I2S):
+        truth, sites = population(design := Design(events, i2, prevalence), seed)
+        for n_sites in np.repeat(*zip(*TRIALS.items(), strict=True)):
+            is_known = rng.permutation(len(sites)) < n_sites
+            known = [sites[site] for site in np.flatnonzero(is_known)]
+            new = truth.to_numpy()[~is_known]
+            forecasts = combine_sites(known, 0.95, design.threshold), usual_forecast(known)
+            for method, table in zip(("ours", "usual"), forecasts, strict=True):
+                low, high = table.loc[truth.columns, ["new_low", "new_high"]].to_numpy().T
+                held = np.where(
+                    np.isnan(low), np.nan, 100 * np.mean((low <= new) & (new <= high), axis=0)
                 )
-                slope = forecast.loc["slope"]
-                extras = {"I² found": slope["i2"], "width": slope["new_high"] - slope["new_low"]}
-                records.append({"method": method, "I²": i2, "sites": n_sites, **held, **extras})
-    trials = pd.DataFrame(records).groupby(["method", "I²", "sites"])
-    show("% of new sites inside the interval; the slope's I² and width", trials.mean().round(2))
-    show("Standard errors", trials.sem().round(1))
+                cell = method, events, i2, n_sites
+                records += [(*cell, *each) for each in zip(truth, held, high - low, strict=True)]
+    keys = ["method", "events", "I²", "sites", "measure"]
+    trials = pd.DataFrame(records, columns=[*keys, "held", "width"]).groupby(keys)
+    held, widths = trials["held"].mean().unstack(), trials["width"].median().unstack()
+    show("% of new sites inside the interval", held.loc["ours"].round(1))
+    show("Its median width", widths.loc["ours"].round(3))
+    show("That width over the usual method's", (widths.loc["ours"] / widths.loc["usual"]).round(2))
+    extremes = {
+        "lowest": held.loc["ours"].min(axis=1),
+        "highest": held.loc["ours"].max(axis=1),
+        "largest standard error": trials["held"].sem().unstack().loc["ours"].max(axis=1),
+        "usual method's lowest": held.loc["usual"].min(axis=1),
+    }
+    show("% held, over the measures", pd.DataFrame(extremes).round(1))
 
 
-def left_out_scores(name: str, seed: int) -> tuple[np.ndarray, ...]:
-    """Each site's probabilities, from a model of a random half of the other sites' rows."""
-    X, y, sites, preprocessor = load_environments(name)
-    p, half = (
-        np.zeros((len(y), len(np.unique(y)))),
-        np.random.default_rng(seed).random(len(y)) < 0.5,
-    )
-    for site in np.unique(sites):
-        train, test = np.flatnonzero(half & (sites != site)), np.flatnonzero(sites == site)
-        model = make_pipeline(preprocessor, LogisticRegression(C=0.1, max_iter=300))
-        p[test] = model.fit(X.take(train, axis=0), y[train]).predict_proba(X.take(test, axis=0))
-    return y, p, sites
-
-
-def hits(known: Estimates, method: str) -> list[bool]:
-    """Whether each site's estimate lies in the others' interval, widened by its own noise."""
-    (values, variances, _), found = known, []
-    for site, others in enumerate(~np.eye(len(values), dtype=bool) if len(values) > 3 else []):
-        estimate, _, _, low, high, *_ = pool(values[others], variances[others], method, 0.95)
-        critical = stats.t.ppf(0.975, others.sum() - 2 if method == "reml" else np.inf)
-        below, above = np.hypot(
-            [estimate - low, high - estimate], critical * variances[site] ** 0.5
+def typical_ratio(seed: int) -> None:
+    """The median site is calibrated. Sobol' points stand in for many more trials."""
+    records = []
+    for events, i2, n_sites in product(PREVALENCES, (0, *I2S), TRIALS):
+        n_trials = {2: 2**11, 20: 2**8, 200: 2**7}[events] // {5: 2, 10: 4, 40: 16}[n_sites]
+        luck = stats.qmc.Sobol(2 * n_sites, rng=seed).random(n_trials).reshape(-1, 2, n_sites)
+        expected, tau = events * np.linspace(0.5, 1.5, n_sites), np.sqrt(i2 / (1 - i2) / events)
+        observed = stats.poisson.ppf(
+            luck[:, 1], expected * np.exp(tau * stats.norm.ppf(luck[:, 0]))
         )
-        found.append(estimate - below <= values[site] <= estimate + above)
-    return found
+        constants = expected, np.zeros(n_sites), np.ones(n_sites), False
+        logs = [pool(Counts(each, *constants), 0.95).estimate for each in observed if each.any()]
+        records.append((events, i2, n_sites, *np.exp([np.median(logs), np.mean(logs)])))
+    table = pd.DataFrame(records, columns=["events", "I²", "sites", "median", "geometric mean"])
+    show("The typical O/E, over the trials", table.set_index([*table][:3]).unstack().round(3))
 
 
-def real(seeds: range) -> None:
-    scores, records = Memory(OUTPUT / "cache", verbose=0).cache(left_out_scores), []
-    for name, seed in product(ENVIRONMENT_SETS, seeds):
-        known = estimates(*scores(name, seed))
-        for measure, method in product(known.keys() - {"ece_beyond_noise"}, METHODS):
-            records += [(method, name, measure, 100 * hit) for hit in hits(known[measure], method)]
-    table = pd.DataFrame(records, columns=["method", "data set", "measure", "held"])
-    for method, rows in table.groupby("method"):
-        shares = rows.pivot_table("held", "measure", "data set", margins=True)
-        show(f"% of real sites inside the interval of the others, by {method}", shares.round(1))
+def against_brute_force(seed: int) -> None:
+    records, rng = [], np.random.default_rng(seed)
+    for events, n_sites, tau in product(PREVALENCES, TRIALS, (0.3, 1)):
+        sizes = np.full(n_sites, 5 * events)
+        hits = rng.binomial(sizes, expit(rng.normal(logit(0.2), tau, n_sites)))
+        ours = pool(Counts(hits, sizes, np.zeros(n_sites), np.ones(n_sites), True), 0.95)[1:5]
+        theirs = direct_posterior(hits, sizes, is_binomial=True)
+        gaps = np.abs(ours - theirs).reshape(2, 2).max(axis=1) / np.diff(theirs)[::2]
+        records.append((events, *(100 * gaps)))
+    table = pd.DataFrame(records, columns=["events", "typical site", "next site"])
+    show("The largest error of an end, in % of the width", table.groupby("events").max().round(1))
 
 
-def against_statsmodels(seeds: range) -> None:
-    """It has no REML, which equals DerSimonian and Laird's estimate if the variances are equal."""
-    from statsmodels.stats.meta_analysis import combine_effects
-
-    gaps = []
-    for seed, n_sites in product(seeds, (5, 10, 40)):
-        values = np.random.default_rng(seed).normal(size=n_sites)
-        variances = np.full(n_sites, 0.01)
-        ours = pool(values, variances, "reml", 0.95)
-        theirs = combine_effects(values, variances, method_re="dl")
-        expected = [theirs.mean_effect_re, *theirs.conf_int(use_t=True)[3], theirs.tau2, theirs.i2]
-        gaps.append(np.abs(np.subtract([*ours[:3], ours.tau**2, ours.i2], expected)))
-    table = pd.DataFrame(gaps, columns=["estimate", "low", "high", "tau²", "I²"])
-    show("The largest difference from statsmodels", table.max().to_frame().T)
+def speed(seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    p, sites = expit(rng.normal(-1, 1.3, 10**6)), rng.integers(50, size=10**6)
+    y, seconds = rng.random(len(p)) < p, {}
+    jobs = {
+        "estimates alone": lambda **options: environment_report(y, p, n_resamples=0, **options),
+        "forecast": lambda **options: environment_forecast(y, p, **options),
+        "with scores": lambda **options: environment_forecast(
+            y, p, y_prob_new=p[:20_000], **options
+        ),
+    }
+    for _, (name, job) in product(range(2), jobs.items()):
+        start = time.process_time()
+        job(groups=sites, threshold=0.3)
+        seconds[name] = min(time.process_time() - start, seconds.get(name, np.inf))
+    show("CPU seconds for 50 sites and a million rows", pd.DataFrame([seconds]))
 
 
 def main() -> None:
+    tables = {each.__name__: each for each in (against_brute_force, speed, typical_ratio, coverage)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["statsmodels", "real", "simulated", "small"])
-    parser.add_argument("--trials", type=int, default=400, help="with five sites")
-    parser.add_argument("--seed", type=int, default=100, help="the first of five")
+    parser.add_argument("tables", nargs="*", default=list(tables))
+    parser.add_argument("--seed", type=int, default=200)
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)
-    seeds = range(options.seed, options.seed + 5)
-    tables = {"statsmodels": against_statsmodels, "real": real}
-    tables["simulated"] = partial(simulated, options.trials, ROWS, (0.9, 0.5, 0.2, 0))
-    tables["small"] = partial(simulated, options.trials, FEW_ROWS, (0.5,))
     for name in options.tables:
-        tables[name](seeds)
+        tables[name](options.seed)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit
+from scipy.special import logit, ndtri
 
 from skunderspec.metrics._decisions import is_treated
 from skunderspec.metrics._implied import Implied, imply, susceptibilities
@@ -112,7 +112,9 @@ def combine_sites(
     }
     if "ece" in table:
         scores = [site.scores for site in sites] if new is None else [new.scores]
-        table["ece"] = _bound_ece(table, np.median([each.mean for each in scores]))
+        table["ece"] = _bound_ece(
+            table, np.median([each.mean for each in scores]), confidence_level
+        )
         del table["ece_beyond_noise"]
         if threshold is not None:
             treated = np.median([each.treated for each in scores])
@@ -161,7 +163,7 @@ def _imply_r2(sites: Sequence[KnownSite], new: NewSite) -> tuple[list[KnownSite]
 
     known = [
         site._replace(
-            relative={"r2": site.estimates["r2"]._replace(offset=np.log1p(-implied(site.scores)))}
+            relative={"r2": site.estimates["r2"]._replace(offset=-np.log1p(-implied(site.scores)))}
         )
         for site in sites
     ]
@@ -169,16 +171,19 @@ def _imply_r2(sites: Sequence[KnownSite], new: NewSite) -> tuple[list[KnownSite]
     return known, new._replace(implied={"r2": (r2, 2 * (r2 * (1 - r2)) ** 2 / (new.n_units - 1))})
 
 
-def _bound_ece(table: dict[str, Pooled], mean_score: float) -> Pooled:
+def _bound_ece(table: dict[str, Pooled], mean_score: float, level: float) -> Pooled:
     """Noise only adds to an ECE, and it is at least the gap between observed and expected.
 
-    That gap has the long tail of rare events, which a normal distribution lacks.
+    That gap has the long tail of rare events, which a normal distribution lacks. Its bound is
+    one-sided, since the ECE's lower end errs on the safe side.
     """
     ece, least, ratio = table["ece"], table["ece_beyond_noise"], table["observed_expected"]
+    reach = ndtri(level) / ndtri((1 + level) / 2)
+    highest = ratio.estimate ** (1 - reach) * ratio.new_high**reach if reach > 0 else 0
     return ece._replace(
         low=min(ece.low, least.low),
         new_low=min(ece.new_low, least.new_low),
-        new_high=max(ece.new_high, min(mean_score * (ratio.new_high - 1), 1 - mean_score)),
+        new_high=max(ece.new_high, min(mean_score * (highest - 1), 1 - mean_score)),
     )
 
 

@@ -131,10 +131,13 @@ def is_certain(probabilities: np.ndarray) -> np.ndarray:
 def warn_of_certain(forecasts: Forecasts) -> None:
     outcomes, p, weights = forecasts
     certain = is_certain(p) & (weights > 0)
-    if n_certain := np.count_nonzero(certain):
+    n_certain, n_rows = np.count_nonzero(certain), np.count_nonzero(weights)
+    n_wrong = n_certain and np.count_nonzero(certain & (outcomes != (p > 0.5)))
+    # A few that are right would not move the slope anyway.
+    if n_wrong or n_certain > n_rows / 20:
         warn(
-            f"The probability is 0 or 1 in {n_certain:,} of {np.count_nonzero(weights):,} rows, "
-            f"and wrong in {np.count_nonzero(certain & (outcomes != (p > 0.5))):,} of those. The "
+            f"The probability is 0 or 1 in {n_certain:,} of {n_rows:,} rows, "
+            f"and wrong in {n_wrong:,} of those. The "
             "calibration slope leaves them out, and each wrong one weighs heavily in a log loss. "
             "Pass the output of predict_proba, not of predict. A calibrator, or a forest of more "
             "trees, gives no such values."

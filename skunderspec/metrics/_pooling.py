@@ -56,7 +56,7 @@ def pool(sites: Likelihood, confidence_level: float, shift_variance: float = 0.0
         _fit_likely_taus(sites, 1e-2 * np.sqrt(variances.min())),
         (1 - confidence_level) / 2,
     )
-    tau, estimate = _most_likely(fits)
+    tau, estimate = _peak(fits, fits.log_likelihoods)[0], _typical_value(sites, fits)
     low, high = _interval(fits, shift_variance, tail)
     low, high = min(low, estimate), max(high, estimate)
     new_low, new_high = np.nan, np.nan
@@ -115,16 +115,25 @@ def _fit(sites: Likelihood, taus: np.ndarray, means: np.ndarray | None = None) -
     return _Fits(taus, means, 1 / information, log_likelihoods, log_likelihoods + log_priors)
 
 
-def _most_likely(fits: _Fits) -> tuple[float, float]:
-    """The tau of greatest restricted likelihood, and the mean there."""
-    if fits.log_likelihoods[0] > fits.log_likelihoods.max() - 1e-4:
-        return 0.0, fits.means[0]
+def _peak(fits: _Fits, log_likelihoods: np.ndarray) -> np.ndarray:
+    """Tau, the mean and its variance where the likelihood is greatest."""
+    if log_likelihoods[0] > log_likelihoods.max() - 1e-3:
+        return np.array([0, fits.means[0], fits.variances[0]])
     # A polynomial through the five values around the best one finds the peak between them.
-    first = np.clip(fits.log_likelihoods.argmax() - 2, 0, len(fits.taus) - 5)
-    nearby = np.array([fits.log_likelihoods, np.log(fits.taus), fits.means])[:, first : first + 5]
-    finer = nearby @ _BETWEEN_FIVE.T
-    _, log_tau, mean = finer[:, finer[0].argmax()]
-    return np.exp(log_tau), mean
+    first = np.clip(log_likelihoods.argmax() - 2, 0, len(fits.taus) - 5)
+    curves = np.array([log_likelihoods, np.log(fits.taus), fits.means, np.log(fits.variances)])
+    finer = curves[:, first : first + 5] @ _BETWEEN_FIVE.T
+    _, log_tau, mean, log_variance = finer[:, finer[0].argmax()]
+    return np.array([np.exp(log_tau), mean, np.exp(log_variance)])
+
+
+def _typical_value(sites: Likelihood, fits: _Fits) -> float:
+    """The mean of greatest likelihood, less the bias that few events give it (Firth's)."""
+    tau, mean, variance = _peak(fits, fits.log_likelihoods - np.log(fits.variances) / 2)
+    step = np.sqrt(variance) / 2
+    nearby = sites.marginal(mean + np.c_[[-step, step]], np.full((2, 1), tau or fits.taus[0]))
+    below, above = np.log(nearby.information.sum(axis=1))
+    return mean + step * np.clip(above - below, -1, 1)
 
 
 def _interval(fits: _Fits, added_variances: np.ndarray | float, tail: float) -> list[float]:

@@ -32,14 +32,16 @@ class Scale(NamedTuple):
     """How a measure's errors are distributed, where its true values are normal, and its range."""
 
     family: str  # "binomial", "poisson" or "normal"
-    link: str = "identity"  # or "logit", "log", or "log_shortfall", that of 1 - value
+    link: str = "identity"  # or "logit", "log", or "log_shortfall": -log(1 - value)
     low: float = -np.inf
     high: float = np.inf
 
     def apply(self, values: Any) -> Any:
         if self.link == "logit":
             return logit(values / self.high)
-        return values if self.link == "identity" else np.log(np.abs(self.slope(values)))
+        if self.link == "identity":
+            return values
+        return np.log(values) if self.link == "log" else -np.log1p(-values)
 
     def undo(self, values: Any) -> np.ndarray:
         if self.link == "identity":
@@ -47,7 +49,7 @@ class Scale(NamedTuple):
         if self.link == "logit":
             return self.high * expit(values)
         with np.errstate(over="ignore"):
-            return np.exp(values) if self.link == "log" else -np.expm1(values)
+            return np.exp(values) if self.link == "log" else -np.expm1(-values)
 
     def slope(self, values: Any) -> Any:
         """How fast the measure changes with its link."""
@@ -55,7 +57,7 @@ class Scale(NamedTuple):
             return values * (1 - values / self.high)
         if self.link == "identity":
             return np.ones_like(values)
-        return values if self.link == "log" else values - 1
+        return values if self.link == "log" else 1 - values
 
 
 NUMERIC_SCALES = {
@@ -83,24 +85,34 @@ def likelihood(estimates: Sequence[Estimate], scale: Scale) -> Likelihood:
     A count is divided by its dispersion, which is 1 for a share of independent, unweighted rows.
     """
     table = np.array(estimates, dtype=float)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        if scale.family == "normal":
-            table[:, 1] /= scale.slope(table[:, 0]) ** 2
-            table[:, 0] = scale.apply(table[:, 0])
     known = table[np.isfinite(table[:, 0])]
     values, variances, sizes, n_telling, offsets, loadings, spreads, factors = known.T
     if scale.family == "normal":
+        if scale.link != "identity":
+            values = _short_of_perfect(values, scale)
+            values, variances = scale.apply(values), variances / scale.slope(values) ** 2
         variances = _steadied_variances(variances, sizes, n_telling)
         usable = np.isfinite(variances)
         return Normal((values - offsets)[usable], variances[usable], factors[usable])
     is_binomial = scale.family == "binomial"
     if scale.link == "logit":
-        values, variances = (values / scale.high).clip(0, 1), variances / scale.high**2
+        values, variances = values / scale.high, variances / scale.high**2
+    if is_binomial:  # rounding must not turn no miss into a sliver of one
+        at_edge = np.minimum(values, 1 - values) < 1e-12
+        values = np.where(at_edge, values.round(), values)
+        variances = np.where(at_edge & np.isnan(spreads), 0, variances)
     # value * (1 - value) falls short of its true counterpart by the variance.
     usual = values * (1 - values) + variances if is_binomial else values
     spreads = np.where(np.isnan(spreads), usual, spreads)
     sizes = sizes / _dispersions(variances * sizes, spreads, sizes, n_telling)
     return Counts(values * sizes, sizes, offsets, loadings, is_binomial, factors)
+
+
+def _short_of_perfect(values: np.ndarray, scale: Scale) -> np.ndarray:
+    """An error of 0 has no logarithm, so it counts as half of the least other one."""
+    errors = scale.slope(values)
+    least = errors[errors > 0].min() / 2 if errors.any() else 1e-15
+    return np.maximum(values, least) if scale.link == "log" else np.minimum(values, 1 - least)
 
 
 def _dispersions(
@@ -115,7 +127,8 @@ def _dispersions(
         return np.ones(len(sizes))
     common = sizes[shown] @ variances[shown] / (sizes[shown] @ spreads[shown])
     own = np.divide(variances, spreads, out=np.full(len(sizes), common), where=shown)
-    return np.maximum(_blend(own, common, n_telling), 1e-9)
+    # Scores that were sure and never wrong show no noise, so half a row is taken to be wrong.
+    return np.maximum(_blend(own, common, n_telling), 0.5 / (sizes[shown] @ spreads[shown] + 0.5))
 
 
 def _steadied_variances(

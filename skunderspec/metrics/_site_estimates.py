@@ -91,14 +91,15 @@ def off_the_edge(value: float, scale: Scale, n_units: float) -> float:
     return np.clip(value, margin, scale.high - margin)
 
 
-def _sizes(site: Site, name: str, events: Count) -> tuple[float, float, int]:
+def _sizes(site: Site, name: str, events: Count) -> tuple[float, float, float]:
     """The estimate's size, the units that it averages over, and those that make it vary."""
     if name in PROPORTIONS:
         hits = count(site.sample, *site.ratios[name])
         return hits.size, hits.size, hits.rarer_units
     if name == "auc":
         sizes = class_sizes(site)
-        return 1 / np.sum(1 / sizes), sizes[0], events.rarer_units
+        disorder = 1 - abs(2 * site.estimates["auc"] - 1)
+        return 1 / np.sum(1 / sizes), sizes[0], events.rarer_units * max(disorder, 0)
     exposure = site.mean_score if name == "observed_expected" else 1
     return events.size * exposure, events.size, events.rarer_units
 
