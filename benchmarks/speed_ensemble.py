@@ -1,4 +1,4 @@
-"""The ensemble's stacked members beside one network for each member."""
+"""A default fit beside one network, and the stacked members beside one network for each."""
 
 import time
 from collections.abc import Callable
@@ -9,13 +9,15 @@ from itertools import repeat
 import numpy as np
 import pandas as pd
 import torch
+from sklearn.neural_network import MLPClassifier
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils import Bunch
 from skorch import NeuralNetClassifier
 from torch import Tensor, nn
-from torchensemble import VotingClassifier
 
 from benchmarks._collages import cosine_objective, task_for
 from benchmarks._report import best_times, show
+from benchmarks._shortcut_tasks import load_task
 from skunderspec import DiverseEnsembleClassifier, ManifoldProjector
 
 BATCH_SIZE, WIDTH, N_STEPS, N_COMPONENTS = 256, 16, 50, 24
@@ -82,6 +84,8 @@ def time_steps(n_members: int, n_features: int) -> dict[str, float]:
 
 def time_fits(n_members: int = 8, n_epochs: int = 10) -> pd.DataFrame:
     """Whole fits. Ours includes the input checks, the baseline and the combination."""
+    from torchensemble import VotingClassifier  # which only `make bench` installs
+
     X, y = random_task(40 * BATCH_SIZE, 256)
     ensemble = DiverseEnsembleClassifier(
         n_members,
@@ -127,7 +131,23 @@ def time_wide_fit() -> None:
     print(f"\n200 rows of 20,000 features, under {kind!r}: {time.process_time() - start:.1f} s")
 
 
+def time_default_fit(seed: int) -> dict[str, object]:
+    """On the four PACS animals, standardised."""
+    X, y, _ = load_task("four-animals")
+    X, seconds = StandardScaler().fit_transform(X), {}
+    ensemble = DiverseEnsembleClassifier(random_state=seed)
+    for name, model in {"ours": ensemble, "MLP": MLPClassifier((16,), random_state=seed)}.items():
+        start = time.process_time()
+        model.fit(X, y)
+        seconds[name] = time.process_time() - start
+    return seconds | {"ratio": seconds["ours"] / seconds["MLP"], "kind": ensemble.independence_}
+
+
 if __name__ == "__main__":
+    show(
+        "A default fit beside MLPClassifier((16,))",
+        pd.DataFrame(map(time_default_fit, range(100, 103))),
+    )
     sizes = [(8, 256), (24, 256), (12, 1024)]
     steps = pd.DataFrame([time_steps(*size) for size in sizes], index=map(str, sizes))
     show("A step with both penalties, by (members, features)", steps)

@@ -141,8 +141,9 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
         Adam's rate, which falls to zero over the second half of each stage. "auto" is 0.02 for
         linear members and 0.005 for others, or less for a module with many weights.
     max_iter : int or "auto", default="auto"
-        Optimiser steps per stage. "auto" makes 30 passes over the rows, in 300 to 2,000 steps.
-        A large module gets one pass, in at least 100 steps.
+        Optimiser steps per stage. "auto" makes 30 passes over the rows, in 300 to 2,000 steps,
+        or 15 for the members if no cues are found. A large module gets one pass, in at least 100
+        steps.
     early_stopping : bool, default=False
         Hold out some training rows, and end a stage when its loss on them stops falling.
     validation_fraction : float, default=0.1

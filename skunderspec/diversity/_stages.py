@@ -70,6 +70,8 @@ def run_stages(
     rows, schedule, task = task.rows, task.schedule, task.with_scaling(plan.scaling)
     if plan.independence == "reweighting" and removal is not None:
         task = removal.reweighted(task, plan.n_members)
+    elif plan.independence == "cosine" and request.independence == "auto":
+        task = task.shortened()  # no cue was found that the many members could converge on
     of_predictions = None
     if plan.independence == "prediction" and unlabeled is not None:
         of_predictions = PredictionIndependence.on(task, unlabeled, plan.reader)

@@ -24,7 +24,7 @@ from skunderspec.diversity._members import Members
 from skunderspec.diversity._stacks import ModuleStack, Networks, StackedMLP, set_apart
 from skunderspec.diversity._unmixing import Unmixing
 
-MIN_STEPS = 300
+_MIN_STEPS = 300
 
 
 def fit_terms(logits: Tensor, batch: Batch) -> dict[str, Tensor]:
@@ -105,6 +105,12 @@ class MemberTask:
         """For networks that may be thrown away, which callbacks do not see."""
         return replace(self, trainer=self.trainer.trial())
 
+    def shortened(self) -> Self:
+        """With half the default number of steps, if that is above the least."""
+        steps = self.schedule.max_iter
+        steps = resolve(self.settings.max_iter, min(steps, max(steps // 2, _MIN_STEPS)))
+        return replace(self, schedule=replace(self.schedule, max_iter=steps))
+
     def with_scaling(self, scaling: Scaling | None) -> Self:
         """The same rows, reaching the networks through another map."""
         if scaling is self.rows.scaling:
@@ -177,7 +183,7 @@ def _default_schedule(settings: Settings, rows: Rows, module: torch.nn.Module | 
     steps = 30 * len(rows) // resolve(settings.batch_size, 256)
     schedule = Schedule(
         batch_size=256,
-        max_iter=min(max(steps, MIN_STEPS), 2000),
+        max_iter=min(max(steps, _MIN_STEPS), 2000),
         # A single layer needs large weights, which small steps would take long to reach.
         learning_rate_init=0.02 if is_linear(settings) else 0.005,
         alpha=1e-3,
