@@ -151,7 +151,8 @@ class ModuleStack(nn.Module):
         self.mask = None if mask is None else self._place(mask[:, None]).bool()
 
     def shift(self, offsets: np.ndarray) -> None:
-        self.offsets = self._place(offsets[:, None]) + (0 if self.offsets is None else self.offsets)
+        added = self._place(offsets[:, None])
+        self.offsets = added if self.offsets is None else added + self.offsets.to(added)
 
     def read(self, batch: Batch) -> Any:
         return batch["x"] if self.means is None else batch["x"].flatten(1)

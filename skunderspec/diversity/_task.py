@@ -171,7 +171,10 @@ class MemberTask:
         def logits_at(index: np.ndarray) -> np.ndarray:
             return self.store(networks).logits(self.rows.X[index], self.rows.device)
 
-        if (shifts := rare_class_shifts(logits_at, self.rows, self.n_classes)) is not None:
+        n_rows = 100_000
+        if self.settings.module is not None:  # reading should cost less than training did
+            n_rows = min(n_rows, max(self.schedule.max_iter * self.batch_size // 5, 1000))
+        if (shifts := rare_class_shifts(logits_at, self.rows, self.n_classes, n_rows)) is not None:
             if (targets := self.rows.columns.get("targets")) is not None:
                 shifts *= (targets == targets[:, :1]).all(axis=0)[:, None]  # a cue is not so rare
             networks.shift(shifts)

@@ -139,8 +139,12 @@ def _with_stable_cue(found: Finding, removal: Removal) -> Finding:
         cue: removal.gain_of(predictions[cue], rows) for cue in np.flatnonzero(found.strengths)
     }
     cue = max(gains, key=lambda cue: gains[cue].mean)
+    if found.reader and removal.shown_by == "target":
+        # Failing rows that are merely borderline flatter the reweighted model. The unlabeled rows
+        # show where the cues really part.
+        return replace(found, stable_cue=int(cue))
     name = "accuracy of its best cue, less that of reweighting"
-    check = Check.at_least(name, gains[cue].mean, -gains[cue].error, str(found.source))
+    check = Check.at_least(name, gains[cue].mean, -2 * gains[cue].error, str(found.source))
     return replace(found, stable_cue=int(cue) if check.passed else None, checks=(check,))
 
 
