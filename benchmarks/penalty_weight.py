@@ -1,29 +1,123 @@
-"""The automatic weight does no harm: on real data, and where the environments hide no shortcut.
+"""The automatic weight finds shortcuts in few rows, and does no harm where there is none.
 
-The model is linear. Targets: on every data set, with its own environments and with 30 drawn at
-random, the held-out AUC is at most 0.005 below that of weight 0, and the accuracy at most 0.5
-points. Without a shortcut, one is reported in at most 5% of the draws.
+The model is linear. Targets:
+
+- It finds two-bit at 2,000 rows a site on 9 of 10 seeds, and linear-Gaussian at 1,500 on 8.
+- On weather with an unstable column, the error is within 10% of that of the model without it.
+- On label noise, repeated patients and identical sites it acts in at most 2 of 100 fits, and never
+  loses more than 2 points.
+- On every real data set, the AUC at a left-out site is within 0.005 of that of weight 0.
+
+Pass the names of some tables to print only those.
 """
 
+import argparse
 import warnings
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.metrics import roc_auc_score
+from sklearn.base import clone
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import roc_auc_score, root_mean_squared_error
 
-from benchmarks._data import ENVIRONMENT_SETS, load_environments
+from benchmarks._data import ENVIRONMENT_SETS, FURTHER_SETS, load_clusters, load_environments
 from benchmarks._report import show
-from skunderspec import CLOvEClassifier, CLOvERegressor
+from skunderspec import CLOvEClassifier, CLOvERegressor, datasets
 
-FIRST_SEED, MIN_RUNS, N_DRAWS = 100, 5, 100
-# For 3,000 rows: the environments' shares, and how far apart their intercepts lie.
-NO_SHORTCUT = {
-    "3 identical": (np.ones(3), 0),
-    "30 identical": (np.ones(30), 0),
-    "sizes from 1 to 81": (3.0 ** np.arange(5), 0),
-    "prevalences from 20% to 80%": (np.ones(3), 2),
+FIRST_SEED = 100
+Record = dict[str, Any]
+SMALL_TASKS = {
+    "two-bit, 2,000 a site": partial(datasets.make_two_bit, 2000),
+    "linear-Gaussian, 1,500 a site": partial(datasets.make_linear_gaussian_classification, 1500),
 }
+MORNING = ["MinTemp", "Rainfall", "WindSpeed9am", "Humidity9am", "Pressure9am", "Temp9am"]
+
+
+def outcome(model: Any) -> Record:
+    """The last trial is the one that passed, if one did."""
+    by_penalty = model.shortcut_found_ and model.evidence_.index[-1].startswith("penalised")
+    counts = {name: model.outcome_ == name for name in ("not removed", "removed")}
+    return {**counts, "by the penalty": by_penalty}
+
+
+def small_tasks() -> Iterator[Record]:
+    for name, make_data in SMALL_TASKS.items():
+        for seed in range(FIRST_SEED, FIRST_SEED + 10):
+            data = make_data(random_state=seed)
+            model = CLOvEClassifier(random_state=seed).fit(data.X, data.y, groups=data.groups)
+            plain = LogisticRegression().fit(data.X, data.y)
+            default, plain = (m.score(data.X_test, data.y_test) for m in (model, plain))
+            yield {"case": name, **outcome(model), "default": default, "plain": plain}
+
+
+def unstable_column() -> Iterator[Record]:
+    """The afternoon's temperature from the morning's. In the test rows the column is noise."""
+    table, _, stations, _ = load_environments("weather_aus")
+    morning, target = table[MORNING].fillna(table[MORNING].median()), table["Temp3pm"]
+    for seed, n_sites in enumerate([49, 49, 10, 10, 10], FIRST_SEED):
+        rng = np.random.default_rng(seed)
+        sites = pd.Index(rng.choice(np.unique(stations), n_sites, False)).get_indexer(stations)
+        rows = rng.permutation(np.flatnonzero((sites >= 0) & target.notna()))[:20_000]
+        X, y, sites = morning.to_numpy()[rows], target.to_numpy()[rows], sites[rows]
+        noise, train = rng.normal(size=len(y)), np.arange(len(y)) < 15_000
+        slopes = np.linspace(0.3, 1.5, n_sites)[sites]
+        columns = {
+            "no such column": noise,
+            "spread 0.5 to 6": y + np.linspace(0.5, 6, n_sites)[sites] * noise,
+            "slope 0.3 to 1.5": slopes * y + noise,
+            "slope about the mean, noise 3": slopes * (y - y.mean()) + 3 * noise,
+        }
+        without = LinearRegression().fit(X[train], y[train]).predict(X[~train])
+        for name, column in columns.items():
+            seen, unseen = np.c_[X, column][train], np.c_[X, rng.permutation(column)][~train]
+            model = CLOvERegressor(random_state=seed).fit(seen, y[train], groups=sites[train])
+            predictions = {
+                "default": model.predict(unseen),
+                "plain": LinearRegression().fit(seen, y[train]).predict(unseen),
+                "without": without,
+            }
+            errors = {k: root_mean_squared_error(y[~train], p) for k, p in predictions.items()}
+            yield {"case": name, **outcome(model), **errors}
+
+
+def without_a_shortcut(case: str, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    n_rows = {"label noise, 20,000 rows": 20_000, "repeated patients": 90}.get(case, 3000)
+    X, sites = rng.normal(size=(n_rows, 6)), rng.integers(30 if "30" in case else 3, size=n_rows)
+    logits = 3 * X[:, 0] - 2 * X[:, 1] if "noise" in case else 1.5 * X[:, 0] - X[:, 1]
+    y = rng.logistic(size=n_rows) < logits + 2 * (sites - 1) * (case == "prevalences of 20 to 80%")
+    if "noise" in case:
+        y ^= rng.random(n_rows) < 0.03 * sites
+    if case == "repeated patients":
+        X, y, sites = (values.repeat(40, axis=0) for values in (X, y, sites))
+        X += rng.normal(0, 0.1, X.shape)
+    return X, y, sites
+
+
+def false_alarms() -> Iterator[Record]:
+    counts = {
+        "label noise, 20,000 rows": 20,
+        "label noise, 3,000 rows": 40,
+        "repeated patients": 40,
+        "3 identical sites": 40,
+        "30 identical sites": 20,
+        "prevalences of 20 to 80%": 40,
+    }
+    for seed, case in enumerate(np.repeat(list(counts), list(counts.values())), FIRST_SEED):
+        rng = np.random.default_rng(seed)
+        (X, y, sites), test = without_a_shortcut(case, rng), without_a_shortcut(case, rng)[:2]
+        model = CLOvEClassifier(random_state=seed).fit(X, y, groups=sites)
+        plain = plain_model(model, X, y, sites)
+        yield {"case": case, **outcome(model), "loss": plain.score(*test) - model.score(*test)}
+
+
+def plain_model(model: Any, X: Any, y: np.ndarray, sites: np.ndarray) -> Any:
+    """A model that has removed nothing is that of weight 0 already."""
+    if not model.shortcut_found_:
+        return model
+    return clone(model).set_params(penalty_weight=0).fit(X, y, groups=sites)
 
 
 def mean_auc(model: Any, X: Any, y: np.ndarray) -> float:
@@ -32,52 +126,49 @@ def mean_auc(model: Any, X: Any, y: np.ndarray) -> float:
     return np.mean([roc_auc_score(y == label, p) for label, p in columns if (y == label).any()])
 
 
-def compare(name: str, random_sites: bool) -> dict[str, Any]:
-    """Each run has its own seed, and leaves out the next environment or a fifth of the rows."""
-    table, y, sites, preprocessor = load_environments(name)
-    names, runs = np.unique(sites), []
-    for run in range(MIN_RUNS if random_sites else max(MIN_RUNS, len(names))):
-        rng, groups = np.random.default_rng(FIRST_SEED + run), sites
-        train = sites != names[run % len(names)]
-        if random_sites:
-            groups, train = rng.integers(30, size=len(y)), rng.random(len(y)) < 0.8
-        X, record = preprocessor.fit(table[train]).transform(table), {}
-        for label, weight in [("weight 0", 0), ("default", "auto")]:
-            model = CLOvEClassifier(penalty_weight=weight, random_state=FIRST_SEED + run)
-            model.fit(X[train], y[train], groups=groups[train])
-            record[f"AUC, {label}"] = mean_auc(model, X[~train], y[~train])
-            record[f"accuracy, {label}"] = 100 * model.score(X[~train], y[~train])
-        differs = model.evidence_["passed"].iloc[0]
-        runs.append(record | {"differences": differs, "shortcuts": model.shortcut_found_})
-    runs = pd.DataFrame(runs)
-    counts = runs[["differences", "shortcuts"]].sum()
-    return {**runs.mean(), **counts, "runs": len(runs)}
+def real_data(n_runs: int) -> Iterator[Record]:
+    """Each run has its own seed, and leaves out another site that has several classes."""
+    for name in (*ENVIRONMENT_SETS, *FURTHER_SETS):
+        table, y, sites, preprocessor = load_environments(name)
+        patients, candidates = load_clusters(name), pd.Series(y).groupby(sites).nunique()
+        order = np.random.default_rng(FIRST_SEED).permutation(candidates.index[candidates > 1])
+        for seed, site in enumerate(order[:n_runs], FIRST_SEED):
+            train = sites != site
+            X, X_test = (
+                preprocessor.fit_transform(table[train]),
+                preprocessor.transform(table[~train]),
+            )
+            clusters = None if patients is None else patients[train]
+            model = CLOvEClassifier(random_state=seed)
+            model.fit(X, y[train], groups=sites[train], clusters=clusters)
+            models = {"default": model, "plain": plain_model(model, X, y[train], sites[train])}
+            scores = {label: mean_auc(m, X_test, y[~train]) for label, m in models.items()}
+            yield {"case": name, **outcome(model), **scores}
 
 
-def false_alarms(shares: np.ndarray, gap: float, regression: bool) -> dict[str, int]:
-    counts = {"differences": 0, "shortcuts": 0}
-    for seed in range(FIRST_SEED, FIRST_SEED + N_DRAWS):
-        rng = np.random.default_rng(seed)
-        X, groups = (
-            rng.normal(size=(3000, 6)),
-            rng.choice(len(shares), 3000, p=shares / sum(shares)),
-        )
-        y = 1.5 * X[:, 0] - X[:, 1] + gap * (groups - 1) + rng.logistic(size=3000)
-        model = (CLOvERegressor if regression else CLOvEClassifier)(random_state=seed)
-        model.fit(X, y if regression else y > 0, groups=groups)
-        counts["differences"] += model.evidence_["passed"].iloc[0]
-        counts["shortcuts"] += model.shortcut_found_
-    return counts
+def summarise(records: Iterator[Record]) -> pd.DataFrame:
+    """Outcomes are counted, and scores averaged."""
+    runs = pd.DataFrame(records).groupby("case", sort=False)
+    rules = {
+        name: "sum" if runs.obj[name].dtype.kind == "b" else "mean" for name in runs.obj.columns[1:]
+    }
+    return runs.agg(rules).assign(fits=runs.size())
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=["small", "column", "alarms", "real"])
+    parser.add_argument("--runs", type=int, default=3, help="on each real data set")
+    options = parser.parse_args()
+    tables = {
+        "small": ("Test accuracy", small_tasks),
+        "column": ("RMSE where the column is noise", unstable_column),
+        "alarms": ("No shortcut: the loss of accuracy", false_alarms),
+        "real": ("AUC at a left-out site", partial(real_data, options.runs)),
+    }
     warnings.simplefilter("ignore", UserWarning)  # some environments are small, or lack a class
-    for random_sites, title in [(False, "Own environments"), (True, "30 random environments")]:
-        rows = {name: compare(name, random_sites) for name in ENVIRONMENT_SETS}
-        show(title, pd.DataFrame(rows).T)
-    rows = {name: false_alarms(*design, False) for name, design in NO_SHORTCUT.items()}
-    rows["regression, 3 shifted"] = false_alarms(np.ones(3), 2, True)
-    show(f"False alarms in {N_DRAWS} draws", pd.DataFrame(rows).T)
+    for title, records in map(tables.__getitem__, options.tables):
+        show(title, summarise(records()))
 
 
 if __name__ == "__main__":

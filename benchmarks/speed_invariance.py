@@ -2,19 +2,24 @@
 
 The network has two hidden layers of 128. A step is the estimator's own: drawing the batch, the
 forward and backward passes, and Adam's update. Its time is the difference between a long fit and a
-short one, which cancels the cost of setting up. A default fit, trials included, costs at most
-twice a fit with a given weight, and less than that where the plain model shows no shortcut.
+short one, which cancels the cost of setting up.
+
+A whole default fit of a linear model that removes nothing, trials included, costs at most 4 times
+scikit-learn's LogisticRegression on the four PACS animals, and 20 times on 30,000 rows of weather.
 """
 
+import time
 import warnings
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from sklearn.linear_model import LogisticRegression
 
+from benchmarks._data import load_environments
 from benchmarks._report import best_times, show
-from skunderspec import CLOvEClassifier, CLOvERegressor, datasets
+from skunderspec import CLOvEClassifier
 
 N_FEATURES = 32
 ROWS = 4096
@@ -69,28 +74,31 @@ def with_larger_batches() -> pd.DataFrame:
     return table.assign(**{"ms": 1000 * seconds, "relative cost per row": per_row / per_row[0]})
 
 
-def cost_of_the_trials() -> pd.DataFrame:
-    tasks = {
-        "two-bit": (CLOvEClassifier, datasets.make_two_bit),
-        "two-bit, large": (CLOvEClassifier, partial(datasets.make_two_bit, 100_000)),
-        "linear-Gaussian": (CLOvEClassifier, datasets.make_linear_gaussian_classification),
-        "regression": (CLOvERegressor, datasets.make_linear_gaussian_regression),
-    }
+def whole_fits() -> pd.DataFrame:
+    """Processor time, as the best of two fits. The logistic regression runs until it converges."""
     table = {}
-    for name, (kind, make_data) in tasks.items():
-        data = make_data(random_state=100)
-        shuffled = np.random.default_rng(100).permutation(data.groups)
-        for title, groups in [("shortcut", data.groups), ("shuffled environments", shuffled)]:
-            models = kind(penalty_weight=len(groups) / 10, random_state=0), kind(random_state=0)
-            jobs = (partial(model.fit, data.X, data.y, groups=groups) for model in models)
-            given, default = best_times(*jobs, repeats=2)
-            table[name, title] = {"given weight, s": given, "default / given": default / given}
+    for name in ("pacs_resnet18", "weather_aus"):
+        X, y, sites, preprocessor = load_environments(name)
+        if name == "pacs_resnet18":
+            rows = np.isin(y, [0, 1, 2, 4])
+        else:
+            rows = np.random.default_rng(100).permutation(len(y)) < 30_000
+            X = X.drop(columns="Date", errors="ignore")
+        X, y, sites = preprocessor.fit_transform(X[rows]), y[rows], sites[rows]
+        model, times = CLOvEClassifier(random_state=100), []
+        jobs = [partial(LogisticRegression(max_iter=1000).fit), partial(model.fit, groups=sites)]
+        for job in 2 * jobs:
+            start = time.process_time()
+            job(X, y)
+            times.append(time.process_time() - start)
+        theirs, ours = np.reshape(times, (2, 2)).min(axis=0)
+        table[name] = {"outcome": model.outcome_, "seconds": ours, "ratio": ours / theirs}
     return pd.DataFrame(table).T
 
 
 def main() -> None:
     warnings.simplefilter("ignore", UserWarning)  # some fits are too short to learn anything
-    show("A whole fit", cost_of_the_trials())
+    show("A whole default fit, against LogisticRegression", whole_fits())
     show(f"One step, 2 environments of {ROWS:,} rows", against_a_plain_step())
     show(
         "A CLOvE step at ten times the size (target: the same cost per row)", with_larger_batches()

@@ -1,9 +1,7 @@
-"""What the estimators that train on several environments share: fitting and predicting."""
-
-from __future__ import annotations
+"""What the estimators that train on several environments share: checking inputs, and predicting."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +11,6 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from skunderspec._nn import probing
 from skunderspec._nn.batching import Rows
 from skunderspec._nn.estimator import ModuleEstimator, check_fitted_inputs, unpack_validation_data
 from skunderspec._nn.inputs import CHUNK_CELLS, Matrix
@@ -21,11 +18,12 @@ from skunderspec._nn.mlp import MLP, mlp_outputs, mlp_state
 from skunderspec._nn.runtime import training_device
 from skunderspec._nn.scale_warning import warn_unless_like
 from skunderspec._nn.scaling import Scaling, fit_scaling
+from skunderspec._nn.schedule import Schedule
 from skunderspec._nn.settings import NETWORK_RULES, Settings
 from skunderspec._nn.training import Trainer
 from skunderspec._nn.user_modules import ACTIVATION_CELLS, module_outputs
-from skunderspec._nn.wild_cells import without_wild_rows
-from skunderspec._parameters import AUTO, fit_method, integer, number, one_of
+from skunderspec._parameters import AUTO, integer, number, one_of
+from skunderspec._searches import UsesGroups
 from skunderspec._validation import (
     check_groups,
     check_labels,
@@ -33,15 +31,11 @@ from skunderspec._validation import (
     encode_groups,
     encode_labels,
     find_classes,
-)
-from skunderspec.invariance._learner import Learner, Problem
-from skunderspec.invariance._plan import Plan
-from skunderspec.invariance._row_weights import count_draws
-from skunderspec.invariance._tasks import Classification
-from skunderspec.invariance._warnings import (
-    warn_of_one_sided,
     warn_of_weak_environments,
 )
+from skunderspec.invariance._learner import Learner, Problem
+from skunderspec.invariance._row_weights import MIN_ROWS, columns_of, count_draws
+from skunderspec.invariance._tasks import Classification, Task
 
 ENVIRONMENT_NETWORK_RULES = {
     **NETWORK_RULES,
@@ -53,69 +47,56 @@ ENVIRONMENT_NETWORK_RULES = {
 }
 
 
-class EnvironmentNetwork(ModuleEstimator):
-    """A subclass supplies ``_train``, which runs its method's stages on a `Learner`."""
+class EnvironmentNetwork(UsesGroups, ModuleEstimator):
+    """Turns the arguments of ``fit`` into a `Problem`, and keeps the network that solves it."""
 
     __metadata_request__fit: ClassVar = {"groups": True, "validation_data": True}
 
     penalty_weight: float | str
-    penalty_weight_: float
     device: Any
     # What a warm start keeps beside the weights.
-    _plan: Plan | None = None
+    _plan: Schedule | None = None
     _scaling: Scaling | None = None
-
-    def _train(self, trainer: Trainer, problem: Problem) -> Learner:
-        raise NotImplementedError
-
-    def _learner(
-        self,
-        trainer: Trainer,
-        problem: Problem,
-        *,
-        penalised: bool,
-        start: dict[str, Tensor] | None = None,
-    ) -> Learner:
-        """For the final fit. It continues from the last fit if that is wanted, or ``start``."""
-        if self._is_warm:
-            start = self._earlier_weights()
-        earlier = self._plan if self._is_warm else None
-        learner = Learner(trainer, problem, penalised=penalised, weights=start, earlier=earlier)
-        if trainer.n_classes and not learner.is_built_in:
-            x = probing.first_rows(learner.network, problem.rows)
-            probing.warn_if_squashed(learner.network, x)
-        return learner
-
-    def _check_weights(self, X: Matrix, sample_weight: ArrayLike | None) -> np.ndarray:
-        weights = check_sample_weight(sample_weight, X.shape[0])
-        if self.module is not None:
-            return weights
-        return without_wild_rows(X, weights, getattr(self, "feature_names_in_", None))
-
-    def _warn_of_environments(self, rows: Rows) -> None:
-        warn_of_weak_environments(rows, self.environments_)
 
     def _encode_target(self, y: ArrayLike, n_rows: int, name: str) -> np.ndarray:
         """More labels or targets, in the form of the training ones."""
         raise NotImplementedError
 
-    def _allows_lbfgs(self) -> bool:
-        return True
-
-    def _environment_rows(
-        self, X: Matrix, y: np.ndarray, weights: np.ndarray, groups: ArrayLike | None
-    ) -> Rows:
+    def _make_problem(
+        self,
+        X: Matrix,
+        y: np.ndarray,
+        task: Task,
+        weights: np.ndarray,
+        groups: ArrayLike | None,
+        clusters: ArrayLike | None,
+        validation_data: Any,
+    ) -> Problem:
         self.environments_, codes = check_groups(groups, weights)
-        if self.module is not None:
-            self._scaling = None
-        elif not self._is_warm or self._scaling is None:
-            self._scaling = fit_scaling(X, weights)
-        columns = {"y": y, "weight": weights, "environment": codes}
-        device = training_device(self.device)
-        rows = count_draws(Rows(X, np.flatnonzero(weights), columns, self._scaling, device))
+        earlier = self._scaling if self._is_warm else None
+        self._scaling = fit_scaling(X, weights, y, earlier) if self.module is None else None
+        index = np.flatnonzero(weights)
+        columns = {
+            "y": y,
+            "weight": weights / min(1.0, weights[index].mean()),
+            "environment": codes,
+            "cluster": np.arange(len(y)),
+        }
+        if clusters is not None:
+            columns["cluster"] = encode_groups(clusters, len(y), "clusters").codes
+        rows = count_draws(Rows(X, index, columns, self._scaling, training_device(self.device)))
+        validation = (
+            None if validation_data is None else self._validation_rows(rows, validation_data)
+        )
+        if not self._is_warm:
+            return Problem(rows, task, validation)
+        return Problem(rows, task, validation, self._earlier_weights(), self._plan)
+
+    def _warn_of_environments(self, rows: Rows, groups: ArrayLike | None) -> None:
         if groups is not None and self.penalty_weight != 0:
-            self._warn_of_environments(rows)
-        return rows
+            codes, y = columns_of(rows, "environment", "y")
+            classes = y if hasattr(self, "classes_") else None
+            warn_of_weak_environments(self.environments_, codes, classes, min_rows=MIN_ROWS)
 
     def _validation_rows(self, like: Rows, validation_data: Any) -> Rows:
         X, y, groups = unpack_validation_data(validation_data)
@@ -130,21 +111,18 @@ class EnvironmentNetwork(ModuleEstimator):
         columns = {"y": y, "weight": ones, "repeats": ones, "environment": codes}
         return replace(like, X=X, index=np.arange(n_rows), columns=columns)
 
-    def _fit_network(self, problem: Problem, validation_data: Any) -> None:
-        rows = problem.rows
-        problem = replace(problem, allow_lbfgs=self._allows_lbfgs())
-        if validation_data is not None:
-            problem = replace(problem, validation=self._validation_rows(rows, validation_data))
+    def _make_trainer(self, problem: Problem) -> Trainer:
         n_classes = len(getattr(self, "classes_", ()))
-        trainer = Trainer(Settings.of(self), self._make_generator(), rows.device, n_classes)
-        learner = self._train(trainer, problem)
-        network = learner.release()
+        return Trainer(Settings.of(self), self._make_generator(), problem.rows.device, n_classes)
+
+    def _keep(self, learner: Learner) -> None:
+        network, self.penalty_weight_ = learner.release(), learner.penalty_weight
         self._plan, self.solver_ = learner.plan, learner.plan.solver
-        self._record(trainer)
         if isinstance(network, MLP):
-            self.coefs_, self.intercepts_ = network.export(rows.scaling)
+            self.coefs_, self.intercepts_ = network.export(self._scaling)
         else:
             self.module_ = network.cpu()
+        self._record(learner.trainer)
 
     def _earlier_weights(self) -> dict[str, Tensor]:
         """A change between a module and a built-in network gives none, which loading refuses."""
@@ -158,7 +136,7 @@ class EnvironmentNetwork(ModuleEstimator):
     def _outputs(self, X: Any, n_outputs: int, *, binary: bool = False) -> np.ndarray:
         X = check_fitted_inputs(self, X, has_module=hasattr(self, "module_"))
         if not hasattr(self, "module_"):
-            return mlp_outputs(self.coefs_, self.intercepts_, X)
+            return mlp_outputs(self.coefs_, self.intercepts_, X, self._scaling)
         cells = ACTIVATION_CELLS
         if self._plan is not None and self._plan.chunk_size:
             cells = max(cells, CHUNK_CELLS // self._plan.chunk_size)
@@ -180,56 +158,19 @@ class EnvironmentNetwork(ModuleEstimator):
         return tags
 
 
-class EnvironmentClassifier(ClassifierMixin, EnvironmentNetwork):
-    """Labels in, probabilities out. Two classes share a single logit."""
+class LogitsMixin(ClassifierMixin):
+    """Labels in, probabilities out, for an `EnvironmentNetwork`. Two classes share one logit."""
 
-    @fit_method
-    def fit(
-        self,
-        X: ArrayLike,
-        y: ArrayLike,
-        sample_weight: ArrayLike | None = None,
-        *,
-        groups: ArrayLike | None = None,
-        validation_data: tuple[Any, ...] | None = None,
-    ) -> Self:
-        """Train on rows from several environments.
-
-        Parameters
-        ----------
-        X : {array-like, sparse matrix} of shape (n_samples, n_features)
-            Training rows. With ``module``, each row may have any shape, and X may be a mapping of
-            arrays or a torch Dataset.
-        y : array-like of shape (n_samples,)
-            Class labels.
-        sample_weight : array-like of shape (n_samples,), default=None
-            How much each row counts in the loss.
-        groups : array-like of shape (n_samples,), default=None
-            Each row's environment. Without it, all rows are one environment, with a warning.
-        validation_data : tuple, default=None
-            ``(X, y)`` or ``(X, y, groups)``, rows of your own for early stopping and callbacks.
-
-        Returns
-        -------
-        self : object
-            The fitted estimator.
-        """
+    def _check_problem(self, X: Any, y: Any, sample_weight: Any, *others: Any) -> Problem:
         X = self._check_training_inputs(X)
         labels = check_labels(y, X.shape[0])
-        weights = self._check_weights(X, sample_weight)
+        weights = check_sample_weight(sample_weight, X.shape[0])
         if self._is_warm:
             codes = self._encode_target(labels, len(labels), "y")
         else:
             self.classes_, codes = find_classes(labels, weights)
-        rows = self._environment_rows(X, codes, weights, groups)
         task = Classification(np.bincount(codes, weights / weights.sum(), len(self.classes_)))
-        problem = Problem(rows, task, self._n_logits(), binary=len(self.classes_) == 2)
-        self._fit_network(problem, validation_data)
-        return self
-
-    def _warn_of_environments(self, rows: Rows) -> None:
-        super()._warn_of_environments(rows)
-        warn_of_one_sided(rows, self.environments_)
+        return self._make_problem(X, codes, task, weights, *others)
 
     def _encode_target(self, y: ArrayLike, n_rows: int, name: str) -> np.ndarray:
         return encode_labels(y, self.classes_, n_rows, name)
@@ -249,7 +190,7 @@ class EnvironmentClassifier(ClassifierMixin, EnvironmentNetwork):
         """
         check_is_fitted(self)
         binary = len(self.classes_) == 2
-        logits = self._outputs(X, self._n_logits(), binary=binary)
+        logits = self._outputs(X, 1 if binary else len(self.classes_), binary=binary)
         return logits[:, 0] if binary else logits
 
     def predict_proba(self, X: ArrayLike) -> np.ndarray:
@@ -292,9 +233,6 @@ class EnvironmentClassifier(ClassifierMixin, EnvironmentNetwork):
     def intercept_(self) -> np.ndarray:
         """A linear model's intercepts: (1,) or (n_classes,)."""
         return self._linear_layer()[1]
-
-    def _n_logits(self) -> int:
-        return 1 if len(self.classes_) == 2 else len(self.classes_)
 
     def _class_logits(self, X: ArrayLike) -> np.ndarray:
         logits = self.decision_function(X)

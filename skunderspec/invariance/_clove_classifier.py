@@ -1,23 +1,31 @@
 """A classifier trained to be calibrated in every environment."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar, Self
 
-from skunderspec.invariance._base import EnvironmentClassifier
-from skunderspec.invariance._clove_training import CLOvENetwork
+from numpy.typing import ArrayLike
+
+from skunderspec._parameters import fit_method
+from skunderspec.invariance._automatic import decide
+from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentNetwork, LogitsMixin
+from skunderspec.invariance._clove import CLOVE_RULES, CLOvE
+from skunderspec.invariance._migrations import migrate_clove
 
 
-class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
+class CLOvEClassifier(LogitsMixin, EnvironmentNetwork):
     """A classifier that ignores spurious features by staying calibrated in every environment.
 
-    It minimises the log loss plus ``penalty_weight`` times a kernel measure of each environment's
-    miscalibration (Calibration Loss Over Environments). A feature whose relation to the label
-    changes between environments cannot be used without miscalibrating some of them. The method is
-    from Wald, Feder, Greenfeld and Shalit, "On Calibration and Out-of-Domain Generalization".
+    It minimises the Calibration Loss Over Environments::
 
-    By default the penalty is kept only where held-out rows show a shortcut that it removes, which
-    takes thousands of rows in each environment. Otherwise the result is the plain model. Read more
-    in the :doc:`guide </invariance>`.
+        log_loss + penalty_weight * (mean_e ||mu_e - mu||^2 + shared_weight * ||mu||^2)
+
+    Here ``mu_e`` is the mean over environment e of ``(y - p) * k(logit, .)`` for a kernel k, and
+    ``mu`` is the mean of the ``mu_e``. A feature whose relation to the label changes between
+    environments cannot be used without miscalibrating some of them.
+
+    By default it acts only where held-out rows show a shortcut and its removal, which takes over
+    a thousand rows in each environment. Otherwise the result is the plain model. Read more in the
+    :doc:`guide </invariance>`.
 
     Parameters
     ----------
@@ -28,11 +36,12 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
         A network to train instead, or a function that builds one. Training continues from a copy
         of its weights, and leaves alone submodules that require no gradients, batch statistics
         included. It receives the rows of X as they are, and returns one logit per class, or one in
-        all for two classes.
+        all for two classes. A module that ends in a sigmoid or a softmax is refused.
     penalty_weight : float or "auto", default="auto"
         0 is ordinary training, and any number is used as it is. "auto" first trains trial models
         on half of the rows. If the other half shows a shortcut that the penalty removes, the
-        weight is a tenth of the effective rows in a batch. Otherwise it is 0.
+        weight is a tenth of the effective rows in a batch. Otherwise it is 0, and a linear model
+        may still drop a column or a few directions that the held-out rows show to be unstable.
     kernel : {"gaussian", "laplacian"}, default="gaussian"
         "gaussian" measures each class's calibration curve and slope on the logits, and trains
         well. "laplacian" is the authors' sum of squared top-label MMCE, which often traps the
@@ -47,7 +56,7 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
         L2 penalty. The mean loss gains ``alpha / (2 * n_samples) * sum(W ** 2)`` over the weight
         matrices W, without biases; ``n_samples`` is the sum of ``sample_weight``, or the number
         of rows if that is larger. "auto" is a tenth of the total variance of the internally
-        scaled inputs, and 0 for a ``module``.
+        scaled inputs, whatever the weights' scale, and 0 for a ``module``.
     solver : {"auto", "lbfgs", "adam"}, default="auto"
         "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, unless there
         is an ``optimizer`` or a callback. Otherwise it is "adam", which stands for ``optimizer``
@@ -85,6 +94,7 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
         fall of the learning rate. See :doc:`/torch`.
     warm_start : bool, default=False
         Continue from the last fit's weights and its values of "auto", with a fresh optimiser.
+        Unless the penalty was in use, the trials run again.
     input_dtype : str or torch.dtype, default="auto"
         The type in which a ``module`` gets X, such as "int64". "auto" casts integers to floats,
         except in a mapping or a Dataset, and for a module that starts with an embedding.
@@ -100,16 +110,22 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
         The sorted labels.
     environments_ : ndarray of shape (n_environments,)
         The sorted labels of the training environments.
+    outcome_ : {"no shortcut", "not removed", "removed"} or None
+        What ``penalty_weight="auto"`` concluded. "not removed" means that the model relies on
+        something whose relation to y differs between environments, but that no trial was rid of
+        it. None if the weight was a number.
     shortcut_found_ : bool or None
-        Whether ``penalty_weight="auto"`` kept the penalty. If not, the model is that of
-        ``penalty_weight=0``. None if the weight was a number.
+        Whether the outcome is "removed". If not, the model is that of ``penalty_weight=0``.
+    checks_ : DataFrame or None
+        The reasons: each check of each trial, with its value and whether it passed, failed or was
+        not reached.
     evidence_ : DataFrame or None
-        The reasons, with a row for each trial model. ``p_value`` tests that its calibration is
-        the same in all environments, prevalence aside. ``differences`` and ``skill`` are shares
-        of the plain model's. ``collapsed`` marks a model that the penalty shrank towards a
-        constant, and ``passed`` one that speaks for a shortcut.
+        A summary, with a row for each trial that was trained or that passed. ``p_value`` tests
+        that its calibration is the same in all environments, intercepts aside. ``differences``
+        and ``skill`` are the shares of the differences left and of the fit kept. ``collapsed``
+        marks a model that the penalty shrank towards a constant.
     penalty_weight_ : float
-        The weight that was used.
+        The weight that was used. It is 0 if a linear model removed the shortcut without a penalty.
     coef_, intercept_ : ndarray of shape (n_logits, n_features) and (n_logits,)
         For a linear model, its parameters in the units of X.
     coefs_, intercepts_ : list of ndarray
@@ -144,7 +160,15 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
     (True, array([[1.1, 0. ]]))
     >>> print(f"{model.score(data.X_test, data.y_test):.2f}")
     0.75
+
+    References
+    ----------
+    Wald, Feder, Greenfeld and Shalit, "On Calibration and Out-of-Domain Generalization".
     """
+
+    __metadata_request__fit: ClassVar = {"clusters": True}
+    _rules: ClassVar = ENVIRONMENT_NETWORK_RULES | CLOVE_RULES
+    _migrate = staticmethod(migrate_clove)
 
     def __init__(
         self,
@@ -198,3 +222,47 @@ class CLOvEClassifier(EnvironmentClassifier, CLOvENetwork):
         self.input_dtype = input_dtype
         self.mixed_precision = mixed_precision
         self.chunk_size = chunk_size
+
+    @fit_method
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        clusters: ArrayLike | None = None,
+        validation_data: tuple[Any, ...] | None = None,
+    ) -> Self:
+        """Train on rows from several environments.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
+            Training rows. With ``module``, each row may have any shape, and X may be a mapping of
+            arrays or a torch Dataset.
+        y : array-like of shape (n_samples,)
+            Class labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each row counts in the loss.
+        groups : array-like of shape (n_samples,), default=None
+            Each row's environment. Without it, all rows are one environment, with a warning.
+        clusters : array-like of shape (n_samples,), default=None
+            The patient, slide or other unit that each row belongs to. Its rows stay on one side
+            of every split, and count as one piece of evidence. So do near copies of a row.
+        validation_data : tuple, default=None
+            ``(X, y)`` or ``(X, y, groups)``, rows of your own for early stopping and callbacks.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
+        problem = self._check_problem(X, y, sample_weight, groups, clusters, validation_data)
+        self._warn_of_environments(problem.rows, groups)
+        method = CLOvE(self.kernel, self.shared_weight, self.warm_up)
+        trainer = self._make_trainer(problem)
+        decision = decide(self, method, trainer, problem)
+        self._keep(method.train(trainer, problem, decision.remedy, decision.start))
+        decision.record_in(self)
+        return self

@@ -1,9 +1,7 @@
 """A regressor trained so that its errors look alike in every environment."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,22 +11,28 @@ from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._parameters import fit_method
 from skunderspec._tensors import from_tensor
-from skunderspec.invariance._clove_training import CLOvENetwork
-from skunderspec.invariance._learner import Problem
+from skunderspec._validation import check_sample_weight
+from skunderspec.invariance._automatic import decide
+from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentNetwork
+from skunderspec.invariance._clove import CLOVE_RULES, CLOvE
+from skunderspec.invariance._learner import Learner, Problem
+from skunderspec.invariance._migrations import migrate_clove
 from skunderspec.invariance._tasks import Regression
 
 
-class CLOvERegressor(RegressorMixin, CLOvENetwork):
+class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
     """A regressor that ignores spurious features by keeping its errors alike in every environment.
 
-    It minimises the logarithm of the root mean squared error plus ``penalty_weight`` times a
-    kernel measure of miscalibration: given the prediction, the error should have mean 0, and the
-    same size, in every environment. The method is from Wald, Feder, Greenfeld and Shalit, "On
-    Calibration and Out-of-Domain Generalization".
+    It minimises the Calibration Loss Over Environments::
 
-    The penalty assumes that the target is equally noisy in every environment. By default it is
-    kept only where held-out rows show a shortcut that it removes, and otherwise the result is the
-    plain model. Read more in the :doc:`guide </invariance>`.
+        log(rmse) + penalty_weight * (mean_e ||mu_e - mu||^2 + shared_weight * ||mu||^2)
+
+    Here ``mu_e`` is the mean over environment e of ``error * k(prediction, .)`` for a kernel k,
+    and ``mu`` is the mean of the ``mu_e``. A second term asks that the errors have the same size
+    in every environment, so the penalty assumes that the target is equally noisy in all.
+
+    By default it acts only where held-out rows show a shortcut and its removal. Otherwise the
+    result is the plain model. Read more in the :doc:`guide </invariance>`.
 
     Parameters
     ----------
@@ -43,7 +47,8 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
     penalty_weight : float or "auto", default="auto"
         0 is ordinary training, and any number is used as it is. "auto" first trains trial models
         on half of the rows. If the other half shows a shortcut that the penalty removes, the
-        weight is a tenth of the effective rows in a batch. Otherwise it is 0.
+        weight is a tenth of the effective rows in a batch. Otherwise it is 0, and a linear model
+        may still drop a column or a few directions that the held-out rows show to be unstable.
     kernel : {"gaussian", "laplacian"}, default="gaussian"
         "gaussian" is smooth, and trains well. "laplacian" sums the environments' squared MMCE,
         with the normal quantile of the standardised prediction in place of a confidence.
@@ -57,7 +62,7 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
         L2 penalty. The mean loss gains ``alpha / (2 * n_samples) * sum(W ** 2)`` over the weight
         matrices W, without biases; ``n_samples`` is the sum of ``sample_weight``, or the number
         of rows if that is larger. "auto" is a tenth of the total variance of the internally
-        scaled inputs, and 0 for a ``module``.
+        scaled inputs, whatever the weights' scale, and 0 for a ``module``.
     solver : {"auto", "lbfgs", "adam"}, default="auto"
         "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, unless there
         is an ``optimizer`` or a callback. Otherwise it is "adam", which stands for ``optimizer``
@@ -95,6 +100,7 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
         fall of the learning rate. See :doc:`/torch`.
     warm_start : bool, default=False
         Continue from the last fit's weights and its values of "auto", with a fresh optimiser.
+        Unless the penalty was in use, the trials run again.
     input_dtype : str or torch.dtype, default="auto"
         The type in which a ``module`` gets X, such as "int64". "auto" casts integers to floats,
         except in a mapping or a Dataset, and for a module that starts with an embedding.
@@ -108,16 +114,22 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
     ----------
     environments_ : ndarray of shape (n_environments,)
         The sorted labels of the training environments.
+    outcome_ : {"no shortcut", "not removed", "removed"} or None
+        What ``penalty_weight="auto"`` concluded. "not removed" means that the model relies on
+        something whose relation to y differs between environments, but that no trial was rid of
+        it. None if the weight was a number.
     shortcut_found_ : bool or None
-        Whether ``penalty_weight="auto"`` kept the penalty. If not, the model is that of
-        ``penalty_weight=0``. None if the weight was a number.
+        Whether the outcome is "removed". If not, the model is that of ``penalty_weight=0``.
+    checks_ : DataFrame or None
+        The reasons: each check of each trial, with its value and whether it passed, failed or was
+        not reached.
     evidence_ : DataFrame or None
-        The reasons, with a row for each trial model. ``p_value`` tests that its calibration is
-        the same in all environments, prevalence aside. ``differences`` and ``skill`` are shares
-        of the plain model's. ``collapsed`` marks a model that the penalty shrank towards a
-        constant, and ``passed`` one that speaks for a shortcut.
+        A summary, with a row for each trial that was trained or that passed. ``p_value`` tests
+        that its calibration is the same in all environments, intercepts aside. ``differences``
+        and ``skill`` are the shares of the differences left and of the fit kept. ``collapsed``
+        marks a model that the penalty shrank towards a constant.
     penalty_weight_ : float
-        The weight that was used.
+        The weight that was used. It is 0 if a linear model removed the shortcut without a penalty.
     coef_, intercept_ : ndarray of shape (n_features,), and float
         For a linear model, its parameters in the units of X.
     coefs_, intercepts_ : list of ndarray
@@ -147,7 +159,15 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
     >>> model = CLOvERegressor(random_state=0).fit(data.X, data.y, groups=data.groups)
     >>> print(f"{abs(model.coef_[data.spurious]).max():.2f}")
     0.04
+
+    References
+    ----------
+    Wald, Feder, Greenfeld and Shalit, "On Calibration and Out-of-Domain Generalization".
     """
+
+    __metadata_request__fit: ClassVar = {"clusters": True}
+    _rules: ClassVar = ENVIRONMENT_NETWORK_RULES | CLOVE_RULES
+    _migrate = staticmethod(migrate_clove)
 
     def __init__(
         self,
@@ -210,6 +230,7 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
         sample_weight: ArrayLike | None = None,
         *,
         groups: ArrayLike | None = None,
+        clusters: ArrayLike | None = None,
         validation_data: tuple[Any, ...] | None = None,
     ) -> Self:
         """Train on rows from several environments.
@@ -225,6 +246,9 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
             How much each row counts in the loss.
         groups : array-like of shape (n_samples,), default=None
             Each row's environment. Without it, all rows are one environment, with a warning.
+        clusters : array-like of shape (n_samples,), default=None
+            The patient, slide or other unit that each row belongs to. Its rows stay on one side
+            of every split, and count as one piece of evidence. So do near copies of a row.
         validation_data : tuple, default=None
             ``(X, y)`` or ``(X, y, groups)``, rows of your own for early stopping and callbacks.
 
@@ -233,17 +257,13 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
         self : object
             The fitted estimator.
         """
-        X = self._check_training_inputs(X)
-        weights = self._check_weights(X, sample_weight)
-        target = self._standardise_target(y, weights)
-        # A user's module predicts in the units of y, as it did if it was trained before.
-        in_units_of_y = Regression(self._y_mean, self._y_scale or 1.0)
-        task = Regression() if self.module is None else in_units_of_y
-        rows = self._environment_rows(X, target, weights, groups)
-        self._fit_network(Problem(rows, task, n_outputs=1), validation_data)
-        if self.module is None:
-            self.coefs_[-1] *= self._y_scale
-            self.intercepts_[-1] = self.intercepts_[-1] * self._y_scale + self._y_mean
+        problem = self._check_problem(X, y, sample_weight, groups, clusters, validation_data)
+        self._warn_of_environments(problem.rows, groups)
+        method = CLOvE(self.kernel, self.shared_weight, self.warm_up)
+        trainer = self._make_trainer(problem)
+        decision = decide(self, method, trainer, problem)
+        self._keep(method.train(trainer, problem, decision.remedy, decision.start))
+        decision.record_in(self)
         return self
 
     def predict(self, X: ArrayLike) -> np.ndarray:
@@ -272,14 +292,25 @@ class CLOvERegressor(RegressorMixin, CLOvENetwork):
         """A linear model's intercept."""
         return float(self._linear_layer()[1][0])
 
-    def _standardise_target(self, y: ArrayLike | None, weights: np.ndarray) -> np.ndarray:
+    def _check_problem(self, X: Any, y: Any, sample_weight: Any, *others: Any) -> Problem:
+        X = self._check_training_inputs(X)
+        weights = check_sample_weight(sample_weight, X.shape[0])
         if y is None:
             raise ValueError("CLOvERegressor requires y to be passed, but the target y is None.")
         values = _check_target(y, len(weights), "y")
         self._y_mean = float(np.average(values, weights=weights))
         deviations = np.where(weights > 0, values - self._y_mean, 0.0)
         self._y_scale = float(np.sqrt(np.average(deviations**2, weights=weights)))
-        return deviations / (self._y_scale or 1.0)
+        scale = self._y_scale or 1.0
+        # A user's module predicts in the units of y, as it did if it was trained before.
+        task = Regression() if self.module is None else Regression(self._y_mean, scale)
+        return self._make_problem(X, deviations / scale, task, weights, *others)
+
+    def _keep(self, learner: Learner) -> None:
+        super()._keep(learner)
+        if self.module is None:
+            self.coefs_[-1] *= self._y_scale
+            self.intercepts_[-1] = self.intercepts_[-1] * self._y_scale + self._y_mean
 
     def _encode_target(self, y: ArrayLike, n_rows: int, name: str) -> np.ndarray:
         return (_check_target(y, n_rows, name) - self._y_mean) / (self._y_scale or 1.0)

@@ -3,11 +3,11 @@
 Each environment gets its own intercept, so that prevalence does not count, and all share one
 calibration curve. A score test then asks whether a curve for each would fit better. Its statistic
 is Cochran's Q for the curves' coefficients, and needs no fit to a single environment, which fails
-where one is small or separable.
+where one is small or separable. Rows run along the last axis, which is faster.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,21 +15,22 @@ from scipy.linalg import orth
 from scipy.special import entr, log_softmax
 from scipy.stats import chi2
 
-# A ridge on the curve's slope, bump and wave. Without it, the last two would read a discrete
-# feature from the slightest trace of weight on it.
-_DAMPING = np.diag([1e-4, 0.3, 0.3])
+# A ridge on the curve's slope, bump and wave, and on a second model. Without it, the bump and the
+# wave would read a discrete feature from the slightest trace of weight on it.
+_DAMPING = np.diag([1e-4, 0.3, 0.3, 1e-4])
+_MAX_ENVIRONMENTS = 500
 _MAX_LOGIT = 15.0
-_NEWTON_STEPS = 25
 _TINY = 1e-12
 
 
 class Outcomes(NamedTuple):
-    """A model's outputs and the truth, in one environment."""
+    """A model's outputs and the truth. ``y`` holds class codes, or floats."""
 
     outputs: np.ndarray  # (n_rows, n_outputs)
     y: np.ndarray
     weights: np.ndarray
-    squared_weights: np.ndarray  # summed over the draws that a row stands for
+    draws: np.ndarray  # how many independent draws each row stands for
+    environments: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,12 @@ class Differences:
     # The statistic's mean and variance if the environments share a curve.
     expected: float = 0.0
     variance: float = 0.0
-    skill: float = 0.0  # on the same scale: what the shared curve gains on the intercepts alone
+    explained: float = 0.0  # the deviance that the shared curve saves over the intercepts alone
+    # The rest needs a second model. This is the part of the differences that noise cannot explain.
+    beyond_noise: "Differences | None" = None
+    # For a numeric target, the first model divides the second's squared error by a factor in each
+    # environment. This is the standard deviation of its logarithm.
+    gain_spread: float = 0.0
 
     @property
     def p_value(self) -> float:
@@ -48,83 +54,68 @@ class Differences:
         scale = self.variance / (2 * self.expected)
         return float(chi2.sf(self.statistic / scale, self.expected / scale))
 
+    @property
+    def excess(self) -> float:
+        return max(self.statistic - self.expected, 0.0)
+
     def size(self, standard_errors: float = 0.0) -> float:
-        """The excess over chance, relative to the skill: a weak model hides its differences."""
-        excess = max(self.statistic - self.expected, 0.0)
-        error = np.sqrt(max(self.variance, 0.0) + 4 * excess)
-        return float((excess + standard_errors * error) / max(self.skill, _TINY))
+        """The excess as a share of the explained deviance: a weak model hides its differences."""
+        error = np.sqrt(max(self.variance, 0.0) + 4 * self.excess)
+        return float((self.excess + standard_errors * error) / max(self.explained, _TINY))
 
 
-class _Score(NamedTuple):
-    """For the curve's coefficients in one environment, with its intercepts profiled out."""
+class _Scores(NamedTuple):
+    """For the curve's coefficients in each environment, with its intercepts profiled out."""
 
-    gradient: np.ndarray
-    information: np.ndarray
+    gradient: np.ndarray  # (n_environments, n_terms)
+    information: np.ndarray  # (n_environments, n_terms, n_terms)
     variance: np.ndarray  # of the gradient
-    unit: float  # that variance for a feature of variance 1
+    unit: np.ndarray  # (n_environments,), that variance for a term of variance 1
 
 
-def class_differences(environments: Sequence[Outcomes]) -> Differences:
-    """For logits: one column for two classes, or one for each class."""
-    pooled, ends = _pool(environments)
-    features = np.split(_class_features(pooled.outputs, pooled.weights), ends)
-    counts = np.array([np.bincount(e.y, e.weights, features[0].shape[1]) for e in environments])
-    shares = counts / counts.sum(axis=1, keepdims=True)
-    ridge = _DAMPING * ((counts * (1 - shares)).sum() / 2 + _TINY)
-    row_weight = pooled.squared_weights.sum() / pooled.weights.sum()
+class _Rows:
+    """Rows in order of environment, and sums over each environment."""
 
-    def evaluate(intercepts: np.ndarray, curve: np.ndarray) -> tuple[list[np.ndarray], float]:
-        logs = [
-            log_softmax(f @ curve + a, axis=1) for f, a in zip(features, intercepts, strict=True)
-        ]
-        observed = np.concatenate(logs)[np.arange(len(pooled.y)), pooled.y]
-        return logs, curve @ ridge @ curve / 2 - pooled.weights @ observed
+    def __init__(self, outcomes: Outcomes, parts: list[np.ndarray]) -> None:
+        order, self.sizes = np.concatenate(parts), np.array([len(part) for part in parts])
+        self.y, self.weights = outcomes.y[order], outcomes.weights[order]
+        self.weights = self.weights / self.weights.mean()
+        self.squared_weights = self.weights**2 / outcomes.draws[order]
+        self.slices = [slice(*ends) for ends in pairwise([0, *self.sizes.cumsum()])]
 
-    intercepts, curve = np.log(shares + _TINY), np.zeros(len(ridge))
-    logs, loss = evaluate(intercepts, curve)
-    for _ in range(_NEWTON_STEPS):
-        scores, moves, links = zip(*map(_class_score, features, logs, environments), strict=True)
-        information = sum(score.information for score in scores) + ridge
-        step = np.linalg.solve(information, sum(s.gradient for s in scores) - ridge @ curve)
-        move = np.array(moves) - np.array(links) @ step
-        for rate in 0.5 ** np.arange(12):
-            logs, lower = evaluate(intercepts + rate * move, curve + rate * step)
-            if lower <= loss:
-                break
-        if loss - lower < 0.01 * row_weight:
-            break
-        intercepts, curve, loss = intercepts + rate * move, curve + rate * step, lower
-    loss_of_intercepts = counts.sum(axis=1) @ entr(shares).sum(axis=1)
-    return _compare(scores, 2 * (loss_of_intercepts - loss) / row_weight)
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """(..., n_rows) to (..., n_environments)."""
+        return np.add.reduceat(values, [part.start for part in self.slices], axis=-1)
+
+    def expand(self, values: np.ndarray) -> np.ndarray:
+        return np.repeat(values, self.sizes, axis=-1)
+
+    def grams(self, terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """(n_environments, n_terms, n_terms), summed over every axis of ``terms`` but the first."""
+        scaled = terms * np.sqrt(weights)
+        parts = (scaled[..., part].reshape(len(terms), -1) for part in self.slices)
+        return np.array([part @ part.T for part in parts])
 
 
-def value_differences(environments: Sequence[Outcomes]) -> Differences:
-    """For predictions of a number. The noise may differ between environments."""
-    pooled, ends = _pool(environments)
-    table = np.column_stack([_curves(pooled.outputs[:, 0], pooled.weights)[0], pooled.y])
-    for part, rows in zip(np.split(table, ends), environments, strict=True):
-        part -= np.average(part, axis=0, weights=rows.weights)
-    features, y, total = table[:, :-1], table[:, -1], pooled.weights.sum()
-    weighted = features.T * pooled.weights
-    curve = np.linalg.solve(weighted @ features + _DAMPING * total, weighted @ y)
-    errors = y - features @ curve
-    before, after = (pooled.weights @ values**2 / total + _TINY for values in (y, errors))
+def measure_differences(outcomes: Outcomes, other: np.ndarray | None = None) -> Differences:
+    """With ``other``, a second model's outputs, the curve also blends the two models.
 
-    def score(features: np.ndarray, errors: np.ndarray, rows: Outcomes) -> _Score:
-        # Halfway to the pooled noise, since a few rows can underestimate their own.
-        noise = rows.squared_weights * (errors**2 + after) / 2
-        weighted = features.T * rows.weights
-        variance = (features.T * noise) @ features
-        return _Score(weighted @ errors, weighted @ features, variance, noise.sum())
-
-    scores = list(map(score, np.split(features, ends), np.split(errors, ends), environments))
-    return _compare(scores, total**2 / pooled.squared_weights.sum() * np.log(before / after))
-
-
-def _pool(environments: Sequence[Outcomes]) -> tuple[Outcomes, np.ndarray]:
-    """All the rows, and where to split them again."""
-    pooled = Outcomes(*map(np.concatenate, zip(*environments, strict=True)))
-    return pooled, np.cumsum([len(rows.y) for rows in environments])[:-1]
+    Noise in y weakens every predictor alike, so it leaves the best blend the same everywhere.
+    """
+    codes, y = outcomes.environments, outcomes.y
+    parts = np.split(np.argsort(codes, kind="stable"), np.bincount(codes).cumsum()[:-1])
+    parts = sorted((p for p in parts if len(p) and np.ptp(y[p])), key=len, reverse=True)
+    parts, models = (
+        parts[:_MAX_ENVIRONMENTS],
+        [outcomes.outputs, *([] if other is None else [other])],
+    )
+    if len(parts) < 2 or not np.isfinite(models).all():
+        return Differences(beyond_noise=Differences())
+    rows, order, is_numeric = _Rows(outcomes, parts), np.concatenate(parts), y.dtype.kind == "f"
+    describe = _value_terms if is_numeric else _class_terms
+    terms, *others = (describe(outputs[order].T.copy(), rows.weights) for outputs in models)
+    terms = np.concatenate([terms, *(second[:1] - terms[:1] for second in others)])
+    return (_value_differences if is_numeric else _class_differences)(terms, rows)
 
 
 def _curves(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
@@ -133,53 +124,146 @@ def _curves(values: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]
     scale = np.sqrt(np.average(centred**2, weights=weights)) + _TINY
     slope = centred / scale
     bump = 2 * np.exp(-(slope**2) / 2)
-    return np.stack([slope, bump, slope * bump], axis=-1), scale
+    return np.stack([slope, bump, slope * bump]), scale
 
 
-def _class_features(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """(n_rows, n_classes, 3). The curves bend where the model is in doubt."""
-    if logits.shape[1] == 1:
+def _value_terms(predictions: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return _curves(predictions[0], weights)[0]
+
+
+def _class_terms(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """(3, n_classes, n_rows). The curves bend where the model is in doubt."""
+    if len(logits) == 1:
         log_odds = logits.clip(-_MAX_LOGIT, _MAX_LOGIT)
-        features = _curves(log_odds, weights[:, None] / np.cosh(log_odds / 2) ** 2)[0]
-        return np.concatenate([np.zeros_like(features), features], axis=1)
-    logs = log_softmax(logits, axis=1).clip(-_MAX_LOGIT, -np.exp(-_MAX_LOGIT))
+        terms = _curves(log_odds, weights / np.cosh(log_odds / 2) ** 2)[0]
+        return np.concatenate([np.zeros_like(terms), terms], axis=1)
+    logs = log_softmax(logits, axis=0).clip(-_MAX_LOGIT, -np.exp(-_MAX_LOGIT))
     log_odds = logs - np.log(-np.expm1(logs))
-    features, scale = _curves(log_odds, weights[:, None] / np.cosh(log_odds / 2) ** 2)
-    features[..., 0] = logs / scale  # so that the slope alone is a temperature
-    return features
+    terms, scale = _curves(log_odds, weights / np.cosh(log_odds / 2) ** 2)
+    terms[0] = logs / scale  # so that the slope alone is a temperature
+    return terms
 
 
-def _class_score(
-    features: np.ndarray, logs: np.ndarray, rows: Outcomes
-) -> tuple[_Score, np.ndarray, np.ndarray]:
-    """Also the intercepts' Newton step, and how a step of the curve changes that."""
-    proba, (n_rows, n_classes, n_terms) = np.exp(logs), features.shape
-    weighted = rows.weights[:, None] * proba
-    totals = weighted.sum(axis=0)
-    inverse = np.linalg.inv(np.diag(totals + 1e-9 * totals.sum()) - weighted.T @ proba)
+def _class_differences(terms: np.ndarray, rows: _Rows) -> Differences:
+    """Fit the shared curve by Newton's method, and test it."""
+    labels = rows.y == np.arange(terms.shape[1])[:, None]
+    counts = rows.sums(labels * rows.weights)
+    shares = counts / counts.sum(axis=0)
+    ridge = _DAMPING[: len(terms), : len(terms)] * ((counts * (1 - shares)).sum() / 2 + _TINY)
+    row_weight = rows.squared_weights.sum() / rows.weights.sum()
+
+    def evaluate(intercepts: np.ndarray, curve: np.ndarray) -> tuple[np.ndarray, float]:
+        logs = log_softmax(np.tensordot(curve, terms, 1) + rows.expand(intercepts), axis=0)
+        return np.exp(logs), curve @ ridge @ curve / 2 - (logs * labels).sum(axis=0) @ rows.weights
+
+    intercepts, curve = np.log(shares + _TINY), np.zeros(len(terms))
+    proba, loss = evaluate(intercepts, curve)
+    for _ in range(25):
+        scores, moves, links = _class_scores(terms, proba, labels, rows)
+        gradient = scores.gradient.sum(axis=0) - ridge @ curve
+        step = np.linalg.solve(scores.information.sum(axis=0) + ridge, gradient)
+        move = (moves - links @ step).T
+        for rate in 0.5 ** np.arange(12):
+            proba, lower = evaluate(intercepts + rate * move, curve + rate * step)
+            if lower <= loss:
+                break
+        if loss - lower < 0.01 * row_weight:
+            break
+        intercepts, curve, loss = intercepts + rate * move, curve + rate * step, lower
+    loss_of_intercepts = counts.sum(axis=0) @ entr(shares).sum(axis=0)
+    found = _compare(scores, 2 * (loss_of_intercepts - loss) / row_weight)
+    if len(terms) < len(_DAMPING):
+        return found
+    # Noise in the outcome's causes scales the logits, and flipped labels scale the probabilities.
+    with_noise = np.stack([terms[-1], np.tensordot(curve, terms, 1), 1 / proba.clip(0.01)])
+    scores = _class_scores(with_noise, proba, labels, rows)[0]
+    return replace(found, beyond_noise=_beyond_noise(scores))
+
+
+def _class_scores(
+    terms: np.ndarray, proba: np.ndarray, labels: np.ndarray, rows: _Rows
+) -> tuple[_Scores, np.ndarray, np.ndarray]:
+    """Also the intercepts' Newton steps, and how a step of the curve changes them."""
 
     def centre(values: np.ndarray) -> np.ndarray:
-        return values - proba[:, None] @ values
+        return values - np.einsum("jki,ki->ji", values, proba)[:, None]
 
-    link = inverse @ np.einsum("ik,ikj->kj", weighted, centre(features))
-    own = centre(features - link)
-    flat, observed = own.reshape(-1, n_terms), own[np.arange(n_rows), rows.y]
-    spread = rows.squared_weights[:, None] * proba
-    # The mean of what the curve expects and what was seen: either alone can be far too small.
-    variance = (flat.T * spread.ravel()) @ flat + (observed.T * rows.squared_weights) @ observed
-    score = _Score(
-        rows.weights @ observed,
-        (flat.T * weighted.ravel()) @ flat,
-        variance / 2,
-        float((spread * (1 - proba)).sum() / 2),
+    weighted, spread = rows.weights * proba, rows.squared_weights * proba
+    totals = rows.sums(weighted).T
+    diagonal = np.eye(len(proba)) * (totals + 1e-9 * totals.sum(axis=1, keepdims=True))[:, None]
+    inverse = np.linalg.inv(diagonal - rows.grams(proba, rows.weights))
+    links = inverse @ rows.sums(centre(terms) * weighted).T
+    own = centre(terms - rows.expand(links.T))
+    observed = np.einsum("jki,ki->ji", own, labels)
+    scores = _Scores(
+        rows.sums(observed * rows.weights).T,
+        rows.grams(own, weighted),
+        # The mean of what the curve expects and what was seen: either alone can be far too small.
+        (rows.grams(own, spread) + rows.grams(observed, rows.squared_weights)) / 2,
+        rows.sums(spread * (1 - proba)).sum(axis=0) / 2,
     )
-    return score, inverse @ (np.bincount(rows.y, rows.weights, n_classes) - totals), link
+    surplus = rows.sums(labels * rows.weights).T - totals
+    return scores, (inverse @ surplus[..., None])[..., 0], links
 
 
-def _compare(scores: Sequence[_Score], skill: float) -> Differences:
+def _value_differences(terms: np.ndarray, rows: _Rows) -> Differences:
+    """The errors' size may differ between environments."""
+    weights, totals = rows.weights, rows.sums(rows.weights)
+    terms, y = (v - rows.expand(rows.sums(v * weights) / totals) for v in (terms, rows.y))
+    ridge = _DAMPING[: len(terms), : len(terms)] * totals.sum()
+    curve = np.linalg.solve((terms * weights) @ terms.T + ridge, terms @ (weights * y))
+    errors = y - curve @ terms
+    before, after = (np.average(values**2, weights=weights) + _TINY for values in (y, errors))
+
+    def own_squares(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The squared errors of a curve for each environment, and their means there."""
+        inverse = np.linalg.pinv(rows.grams(terms, weights), rcond=1e-10, hermitian=True)
+        curves = (inverse @ rows.sums(terms * weights * y).T[..., None])[..., 0]
+        squares = (y - (rows.expand(curves.T) * terms).sum(axis=0)) ** 2
+        return squares, rows.sums(squares * weights) / totals + _TINY
+
+    # A few rows can underestimate their own noise, so it is drawn towards the pooled one.
+    (squares, means), draws = own_squares(terms), totals**2 / rows.sums(rows.squared_weights)
+    own_share = rows.expand(draws / (draws + 20))
+    noise = own_share * (squares + rows.expand(means)) / 2 + 1.25 * (1 - own_share) * after
+    noise *= rows.squared_weights
+
+    def scores(terms: np.ndarray) -> _Scores:
+        gradient = rows.sums(terms * weights * errors).T
+        return _Scores(
+            gradient, *(rows.grams(terms, w) for w in (weights, noise)), rows.sums(noise)
+        )
+
+    explained = totals.sum() ** 2 / rows.squared_weights.sum() * np.log(before / after)
+    found = _compare(scores(terms), explained)
+    if len(terms) < len(_DAMPING):
+        return found
+    gains = np.log(own_squares(terms[:1] + terms[-1:])[1] / own_squares(terms[[0, -1]])[1])
+    chance = 4 * -np.expm1(-gains) / draws
+    variance = np.average((gains - np.average(gains, weights=draws)) ** 2 - chance, weights=draws)
+    beyond_noise = _beyond_noise(scores(np.stack([terms[-1], curve @ terms])))
+    return replace(found, beyond_noise=beyond_noise, gain_spread=float(np.sqrt(max(variance, 0))))
+
+
+def _beyond_noise(scores: _Scores) -> Differences:
+    """Differences in the first term, given whichever of the others explains them best."""
+    gradient, information, variance, unit = scores
+    found = []
+    for term in range(1, gradient.shape[1]):
+        contrast = np.zeros_like(information[:, :1])
+        contrast[:, 0, 0] = 1
+        contrast[:, 0, term] = -information[:, 0, term] / (information[:, term, term] + _TINY)
+        matrices = [contrast @ m @ contrast.transpose(0, 2, 1) for m in (information, variance)]
+        left = (contrast @ gradient[..., None])[..., 0]
+        found.append(_compare(_Scores(left, matrices[0], matrices[1], unit), 0.0))
+    return max(found, key=lambda differences: (differences.p_value, -differences.excess))
+
+
+def _compare(scores: _Scores, explained: float) -> Differences:
     """What remains of the whitened gradients after the best shared step, and its moments."""
-    gradient, information, variance, unit = map(np.array, zip(*scores, strict=True))
-    damping = (unit + 1e-6 * unit.sum() + _TINY)[:, None, None] * _DAMPING
+    gradient, information, variance, unit = scores
+    ridge = _DAMPING[: gradient.shape[1], : gradient.shape[1]]
+    damping = (unit + 1e-6 * unit.sum() + _TINY)[:, None, None] * ridge
     whiten = np.linalg.inv(np.linalg.cholesky(variance + damping))
     gradient, noise = whiten @ gradient[..., None], whiten @ variance @ whiten.transpose(0, 2, 1)
     # Outputs with few distinct values span fewer curves.
@@ -190,4 +274,4 @@ def _compare(scores: Sequence[_Score], skill: float) -> Differences:
     expected = np.einsum("ejj->", noise) - np.trace(shared_noise)
     squares = [np.square(matrix).sum() for matrix in (noise, noise @ shared, shared_noise)]
     variance = 2 * (squares[0] - 2 * squares[1] + squares[2])
-    return Differences(max(float(statistic), 0.0), float(expected), float(variance), float(skill))
+    return Differences(*map(float, (max(statistic, 0.0), expected, variance, explained)))

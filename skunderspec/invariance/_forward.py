@@ -16,9 +16,15 @@ from skunderspec.invariance._last_layer import linear_calls
 
 
 class BuiltInNetwork(MLP):
+    unused: Tensor | None = None  # orthonormal directions along which the last weights are 0
+
+    def last_weights(self) -> Tensor:
+        weights = self.weights[-1]
+        return weights if self.unused is None else weights - self.unused @ (self.unused.T @ weights)
+
     def head(self, hidden: Any) -> Tensor:
         # With few outputs, the backward product is up to ten times faster in column-major order.
-        return hidden @ self.weights[-1].T.contiguous().T + self.biases[-1]
+        return hidden @ self.last_weights().T.contiguous().T + self.biases[-1]
 
 
 @dataclass(frozen=True)

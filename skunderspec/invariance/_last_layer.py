@@ -35,13 +35,6 @@ def stretch_last_layer(network: nn.Module, x: Input, objective: Callable[[], Ten
 
 
 @torch.no_grad()
-def rescale_layer(layer: nn.Linear, factor: Tensor | float, shift: Tensor | float) -> None:
-    """Make the outputs ``factor * outputs + shift``."""
-    layer.weight.mul_(factor)
-    layer.bias.mul_(factor).add_(shift)
-
-
-@torch.no_grad()
 def output_layer(module: nn.Module, x: Input) -> tuple[nn.Linear, Tensor] | None:
     """The trainable linear layer that gives the module's outputs, if any, and those outputs."""
     if (call := _last_trainable_call(module, x)) is None:

@@ -1,26 +1,33 @@
 """The methods that CLOvE is compared with, on the same networks and batches."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from skunderspec._nn.batching import Batch, Rows
+from skunderspec._nn.batching import Batch
 from skunderspec._nn.settings import resolve
-from skunderspec._nn.training import Trainer
-from skunderspec._parameters import one_of
-from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentClassifier
-from skunderspec.invariance._learner import Learner, Problem
-from skunderspec.invariance._rare_classes import match_rare_frequencies
-from skunderspec.invariance._warnings import warn_if_unfinished
+from skunderspec._parameters import fit_method, one_of
+from skunderspec.invariance._base import ENVIRONMENT_NETWORK_RULES, EnvironmentNetwork, LogitsMixin
+from skunderspec.invariance._learner import Learner
+from skunderspec.invariance._shortfall import warn_if_unfinished
 from skunderspec.losses import CORALLoss, GroupDROLoss, IRMv1Loss, VRExLoss
 from skunderspec.losses._penalties import log_losses
 
 _DEFAULT_WEIGHTS = {"irm": 100.0, "vrex": 10.0, "group_dro": 0.01, "coral": 1.0}
 
 
-class MultiEnvironmentClassifier(EnvironmentClassifier):
+class MultiEnvironmentClassifier(LogitsMixin, EnvironmentNetwork):
     """A classifier trained with IRMv1, V-REx, GroupDRO or CORAL.
+
+    With ``L_e`` the log loss in environment e, it minimises one of::
+
+        irm:        log_loss + penalty_weight * mean_e (d/ds L_e(s * logits) at s = 1)^2
+        vrex:       log_loss + penalty_weight * var_e L_e
+        group_dro:  max_e L_e
+        coral:      log_loss + penalty_weight * (gaps between the features' moments)^2
 
     These are the usual methods to compare :class:`CLOvEClassifier` with. They share its networks,
     batches and solvers, so a search over ``penalty`` compares the penalties alone. Read more in
@@ -42,7 +49,7 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
         A network to train instead, or a function that builds one. Training continues from a copy
         of its weights, and leaves alone submodules that require no gradients, batch statistics
         included. It receives the rows of X as they are, and returns one logit per class, or one in
-        all for two classes.
+        all for two classes. A module that ends in a sigmoid or a softmax is refused.
     penalty_weight : float or "auto", default="auto"
         0 is ordinary training, with every penalty. For "group_dro" it is the step size of the
         environments' weights. "auto" is 100 for "irm", 10 for "vrex", 0.01 for "group_dro" and 1
@@ -54,7 +61,7 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
         L2 penalty. The mean loss gains ``alpha / (2 * n_samples) * sum(W ** 2)`` over the weight
         matrices W, without biases; ``n_samples`` is the sum of ``sample_weight``, or the number
         of rows if that is larger. "auto" is a tenth of the total variance of the internally
-        scaled inputs, and 0 for a ``module``.
+        scaled inputs, whatever the weights' scale, and 0 for a ``module``.
     solver : {"auto", "lbfgs", "adam"}, default="auto"
         "auto" is L-BFGS in float64 for a built-in network whose rows fit in one batch, unless there
         is an ``optimizer`` or a callback. Otherwise it is "adam", which stands for ``optimizer``
@@ -139,6 +146,16 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
     >>> model = model.fit(data.X, data.y, groups=data.groups)
     >>> print(f"{model.score(data.X_test, data.y_test):.2f}")
     0.75
+
+    References
+    ----------
+    Arjovsky, Bottou, Gulrajani and Lopez-Paz, "Invariant Risk Minimization".
+
+    Krueger et al., "Out-of-Distribution Generalization via Risk Extrapolation (REx)".
+
+    Sagawa, Koh, Hashimoto and Liang, "Distributionally Robust Neural Networks for Group Shifts".
+
+    Sun and Saenko, "Deep CORAL: Correlation Alignment for Deep Domain Adaptation".
     """
 
     _rules: ClassVar = {**ENVIRONMENT_NETWORK_RULES, "penalty": one_of(*_DEFAULT_WEIGHTS)}
@@ -194,33 +211,64 @@ class MultiEnvironmentClassifier(EnvironmentClassifier):
         self.mixed_precision = mixed_precision
         self.chunk_size = chunk_size
 
-    def _allows_lbfgs(self) -> bool:
-        if self.penalty == "group_dro" and self.solver == "lbfgs":
+    @fit_method
+    def fit(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        validation_data: tuple[Any, ...] | None = None,
+    ) -> Self:
+        """Train on rows from several environments.
+
+        Parameters
+        ----------
+        X : {array-like, sparse matrix} of shape (n_samples, n_features)
+            Training rows. With ``module``, each row may have any shape, and X may be a mapping of
+            arrays or a torch Dataset.
+        y : array-like of shape (n_samples,)
+            Class labels.
+        sample_weight : array-like of shape (n_samples,), default=None
+            How much each row counts in the loss.
+        groups : array-like of shape (n_samples,), default=None
+            Each row's environment. Without it, all rows are one environment, with a warning.
+        validation_data : tuple, default=None
+            ``(X, y)`` or ``(X, y, groups)``, rows of your own for early stopping and callbacks.
+
+        Returns
+        -------
+        self : object
+            The fitted estimator.
+        """
+        problem = self._check_problem(X, y, sample_weight, groups, None, validation_data)
+        is_dro = self.penalty == "group_dro"
+        if is_dro and self.solver == "lbfgs":
             raise ValueError(
                 "penalty='group_dro' changes the loss at every step, which solver='lbfgs' cannot "
                 "follow. Use solver='auto' or 'adam'."
             )
-        return self.penalty != "group_dro"
-
-    def _warn_of_environments(self, rows: Rows) -> None:
         # GroupDRO is meant for small environments, often one for each class and attribute.
-        if self.penalty != "group_dro" or len(self.environments_) == 1:
-            super()._warn_of_environments(rows)
+        if not is_dro or len(self.environments_) == 1:
+            self._warn_of_environments(problem.rows, groups)
+        weight = resolve(self.penalty_weight, _DEFAULT_WEIGHTS[self.penalty])
 
-    def _train(self, trainer: Trainer, problem: Problem) -> Learner:
-        weight = self.penalty_weight_ = resolve(self.penalty_weight, _DEFAULT_WEIGHTS[self.penalty])
+        trainer = self._make_trainer(problem)
         with trainer.isolated():
-            learner = self._learner(trainer, problem, penalised=weight != 0)
-            if not self._is_warm:
-                learner.restart_if_untrained()
-                if self.warm_up:
-                    learner.run("warm-up", learner.task.loss, steps=self.warm_up)
+            problem = replace(problem, allow_lbfgs=not is_dro)
+            learner = Learner(trainer, problem, penalised=weight != 0)
+            learner.penalty_weight = weight
+            if problem.start is None:
+                learner.start(self.warm_up)
             loss = _PenalisedLoss(self.penalty, weight, learner)
-            learner.run(self.penalty, loss, with_features=self.penalty == "coral")
-            if self.penalty != "group_dro" or not weight:
-                match_rare_frequencies(learner)
-            warn_if_unfinished(learner, loss, self.penalty, weight)
-        return learner
+            stage = self.penalty if weight else "plain"
+            learner.run(stage, loss, with_features=stage == "coral")
+            if stage != "group_dro":
+                learner.match_rare_classes()
+            warn_if_unfinished(learner, loss, self.penalty)
+        self._keep(learner)
+        return self
 
 
 class _PenalisedLoss:

@@ -1,7 +1,7 @@
 """What the rows stand for: their weight in the loss, and the independent draws behind each.
 
 Rows have a column "weight" for the first and "repeats" for the second. A row of weight 50 is
-still one draw, so the sampling noise follows the effective number of rows, not the total weight.
+still one draw, and each of a patient's 40 visits is a fortieth of one.
 """
 
 from collections.abc import Iterable
@@ -11,15 +11,14 @@ import numpy as np
 import pandas as pd
 from scipy.stats import chi2
 
+from skunderspec._evidence import find_units, sample_rows
 from skunderspec._nn.batching import Rows
+from skunderspec._nn.module_inputs import ModuleInputs
 
+# With fewer rows, even an environment's event rate is uncertain by more than 10 points.
+MIN_ROWS = 100
 # Beyond a few columns rows seldom repeat, and looking would cost more than it saves.
-_MERGE_FEATURES = 16
-_MERGE_ROWS = 2**21
-_ROWS_TO_GLANCE_AT = 2000
-# Balancing counts a row at most this many times, or a few rows would decide an environment.
-_MAX_BALANCING_FACTOR = 10.0
-_PREVALENCE_LEVEL = 0.001
+_MERGE_FEATURES, _MERGE_ROWS = 16, 2**21
 
 
 def columns_of(rows: Rows, *names: str) -> list[np.ndarray]:
@@ -34,18 +33,31 @@ def with_weights(rows: Rows, weights: np.ndarray, repeats: np.ndarray | float) -
 
 
 def count_draws(rows: Rows) -> Rows:
-    """Rescale weights whose mean is below 1, and add "repeats".
+    """Share one draw among the rows of each cluster."""
+    clusters, weights = columns_of(rows, "cluster", "weight")
+    return with_weights(rows, weights, weights / np.bincount(clusters, weights)[clusters])
 
-    Only in a table of counts is a weight a number of draws. There each row of X comes with
-    several labels or environments, and with none of them twice.
-    """
-    [weights] = columns_of(rows, "weight")
-    weights = weights / min(1.0, weights.mean())
-    is_table = False
-    if np.ptp(weights) and _may_repeat(rows):
-        n_patterns = _kinds(rows.X[rows.index].T).max() + 1
-        is_table = 2 * n_patterns <= len(rows) == _labelled_kinds(rows).max() + 1
-    return with_weights(rows, weights, weights if is_table else 1.0)
+
+def cluster_near_copies(rows: Rows) -> Rows:
+    """Unless X is a mapping or a Dataset, or too long to search."""
+    if isinstance(rows.X, ModuleInputs) or rows.X.shape[0] > 2**20:
+        return rows
+    units = find_units(rows.X, rows.columns["cluster"], y=rows.columns["y"])
+    return count_draws(replace(rows, columns={**rows.columns, "cluster": units}))
+
+
+def refuse_counts(rows: Rows) -> None:
+    """A few rows with large whole weights may be a table of counts, or may not."""
+    codes, weights = columns_of(rows, "environment", "weight")
+    is_short = codes.any() and len(rows) < MIN_ROWS * (codes.max() + 1)
+    if is_short and weights.mean() >= 10 and np.ptp(weights) and not (weights % 1).any():
+        raise ValueError(
+            f"sample_weight holds whole numbers that sum to {weights.sum():,.0f}, on only "
+            f"{len(rows):,} rows. A weight is no evidence, and so few rows cannot show a shortcut. "
+            "If the weights are counts, repeat the rows: take np.repeat(np.arange(len(y)), counts) "
+            "of X, y and groups. Otherwise divide the weights by their mean, or give a number as "
+            "penalty_weight."
+        )
 
 
 def effective_rows(rows: Rows) -> float:
@@ -61,7 +73,8 @@ def merge_repeated_rows(rows: Rows) -> Rows:
     """
     if not _may_repeat(rows):
         return rows
-    kinds, (weights, repeats) = _labelled_kinds(rows), columns_of(rows, "weight", "repeats")
+    codes, y, weights, repeats = columns_of(rows, "environment", "y", "weight", "repeats")
+    kinds = _kinds([codes, y, *rows.X[rows.index].T])
     totals = np.bincount(kinds, weights)
     repeats = 1 / np.bincount(kinds, np.square(weights / totals[kinds]) / repeats)
     is_new = np.diff(np.maximum.accumulate(kinds), prepend=-1) > 0
@@ -69,36 +82,23 @@ def merge_repeated_rows(rows: Rows) -> Rows:
     return with_weights(first, totals, repeats)
 
 
-def split_in_half(rows: Rows, rng: np.random.Generator, strata: list[str]) -> tuple[Rows, Rows]:
-    """Halve the draws in each stratum. An odd one goes to the first half."""
-    weights, repeats, *keys = columns_of(rows, "weight", "repeats", *strata)
-    if (repeats > 1).any():
-        second = rng.binomial(np.ceil(repeats).astype(np.int64) - 1, 0.5) / np.ceil(repeats)
-    else:
-        order = rng.permutation(len(rows))
-        turns = pd.Series(order).groupby([key[order] for key in keys], sort=False).cumcount()
-        second = np.zeros(len(rows))
-        second[order] = turns % 2
-    first_half, second_half = (
-        with_weights(rows, weights * share, repeats * share) for share in (1 - second, second)
-    )
-    return first_half, second_half
-
-
 def prevalence_differs(rows: Rows) -> bool:
-    """Pearson's test of the classes by environment."""
+    """Pearson's test of the classes by environment. A numeric target has no prevalence."""
+    if rows.columns["y"].dtype.kind == "f":
+        return False
     observed, expected = _class_tables(rows)
     observed, expected = (table[:, expected.any(axis=0)] for table in (observed, expected))
     statistic = effective_rows(rows) * (np.square(observed - expected) / expected).sum()
     degrees = (observed.shape[0] - 1) * (observed.shape[1] - 1)
-    return bool(degrees and chi2.sf(statistic, degrees) < _PREVALENCE_LEVEL)
+    return bool(degrees and chi2.sf(statistic, degrees) < 0.001)
 
 
-def balance_classes(rows: Rows) -> Rows:
+def balance_environments(rows: Rows) -> Rows:
     """Reweight each environment's classes to their frequencies over all environments."""
     codes, y, weights, repeats = columns_of(rows, "environment", "y", "weight", "repeats")
     observed, expected = _class_tables(rows)
-    factors = np.minimum(expected[codes, y] / observed[codes, y], _MAX_BALANCING_FACTOR)
+    # Without a limit, a few rows would decide an environment.
+    factors = np.minimum(expected[codes, y] / observed[codes, y], 10)
     return with_weights(rows, weights * factors, repeats)
 
 
@@ -116,12 +116,8 @@ def _may_repeat(rows: Rows) -> bool:
         return False
     if X.shape[1] > _MERGE_FEATURES or len(rows) > _MERGE_ROWS:
         return False
-    kinds = _kinds(X[rows.index[:: -(-len(rows) // _ROWS_TO_GLANCE_AT)]].T)
+    kinds = _kinds(X[rows.index[sample_rows(len(rows), 2000)]].T)
     return bool(kinds.max() + 1 < len(kinds))
-
-
-def _labelled_kinds(rows: Rows) -> np.ndarray:
-    return _kinds([*columns_of(rows, "environment", "y"), *rows.X[rows.index].T])
 
 
 def _kinds(columns: Iterable[np.ndarray]) -> np.ndarray:

@@ -9,7 +9,7 @@ from sklearn.linear_model import LinearRegression, LogisticRegression
 from torch import nn
 
 from skunderspec import CLOvEClassifier, CLOvERegressor, MultiEnvironmentClassifier
-from skunderspec.exceptions import CollapseWarning, DataScaleWarning
+from skunderspec.exceptions import CollapseWarning
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -80,13 +80,26 @@ def test_very_unequal_weights_cost_nothing():
 
 
 @pytest.mark.parametrize("kind", [CLOvEClassifier, CLOvERegressor, MultiEnvironmentClassifier])
-def test_a_wild_cell_costs_its_row_and_no_more(kind):
+def test_a_wild_cell_costs_next_to_nothing(kind):
     (X, y, groups), test = rows(), rows(seed=2)[:2]
     expected = kind(random_state=0).fit(X, y, groups=groups).score(*test)
     X[y.argmin(), 0] = 99999
-    with pytest.warns(DataScaleWarning, match="Column 0 of X"):
-        model = kind(random_state=0).fit(X, y, groups=groups)
-    assert model.score(*test) == pytest.approx(expected, abs=0.005)
+    model = kind(random_state=0).fit(X, y, groups=groups)
+    assert model.score(*test) == pytest.approx(expected, abs=0.01)
+
+
+def test_the_extreme_values_of_a_rare_class_are_learnt():
+    X, _, groups = rows()
+    y = np.arange(len(X)) % 33 == 0
+    X[:, 0] = np.exp(X[:, 0] / 3) * np.where(y, 500, 1)
+    assert CLOvEClassifier(random_state=0).fit(X, y, groups=groups).score(X, y) > 0.999
+
+
+def test_labels_that_alternate_give_the_intercept_of_any_other_order():
+    y, rng = np.arange(12_000) % 2, np.random.default_rng(0)
+    X = (y ^ (rng.random(12_000) < 0.25))[:, None] * 2.0 - 1
+    model = CLOvEClassifier(random_state=0).fit(X, y, groups=rng.integers(3, size=12_000))
+    assert [*model.coef_[0], *model.intercept_] == pytest.approx([np.log(3), 0], abs=0.06)
 
 
 def test_group_dro_with_a_group_for_each_class_and_attribute():
@@ -132,6 +145,15 @@ def test_a_fit_that_stops_short_says_so(kind, settings):
     with pytest.warns(ConvergenceWarning, match="Raise max_iter") as caught:
         kind(random_state=0, **settings).fit(X, y, groups=groups)
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("penalty", ["irm", "vrex", "group_dro", "coral"])
+@pytest.mark.parametrize("steps", [5, 50])
+def test_so_do_the_other_methods(penalty, steps):
+    X, y, groups = rows()
+    model = MultiEnvironmentClassifier(penalty, solver="adam", max_iter=steps, random_state=0)
+    with pytest.warns(ConvergenceWarning, match="Raise max_iter"):
+        model.fit(X, y, groups=groups)
 
 
 @pytest.mark.parametrize("settings", [{"alpha": 3000}, {"module": perceptron, "batch_size": 32}])

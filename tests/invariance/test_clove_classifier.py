@@ -133,8 +133,9 @@ def test_the_history_names_every_stage_and_term(two_bit):
     model = fit(two_bit, warm_up=10, max_iter=20)
     last = {record["stage"]: record for record in model.history_}
     assert list(last) == [
-        *(f"plain trial: {stage}" for stage in ("warm-up", "calibration")),
-        *(f"penalised trial: {stage}" for stage in ("warm-up", "agreement", "calibration")),
+        *(f"plain trial: {stage}" for stage in ("warm-up", "plain")),
+        *(f"penalised trial: {stage}" for stage in ("warm-up", "agreement")),
+        "agreement",
         "calibration",
     ]
     assert "penalty" not in last["penalised trial: warm-up"]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from skorch.callbacks import Freezer, TrainEndCheckpoint
 from torch import nn
 from torch.testing import assert_close
 
@@ -66,6 +67,20 @@ def test_a_frozen_body_keeps_its_weights_and_its_batch_statistics(two_bit, invar
     assert invariant_error(model, two_bit) < 0.06
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+@pytest.mark.parametrize(("kind", "layer"), [(CLOvEClassifier, 1), (MultiEnvironmentClassifier, 3)])
+def test_a_layer_frozen_by_a_callback_moves_neither_in_trials_nor_at_the_start(
+    kind, layer, two_bit
+):
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        module = network()
+    model = kind(module=module, callbacks=[Freezer(f"{layer}.*")], **QUICK)
+    model.fit(two_bit.X, two_bit.y, groups=two_bit.groups)
+    assert model.penalty_weight_ > 0
+    assert_close(model.module_[layer].state_dict(), module[layer].state_dict(), rtol=0, atol=0)
+
+
 def test_a_module_with_the_wrong_outputs_is_refused(two_bit):
     with pytest.raises(ValueError, match="1 or 2 outputs"):
         fit(two_bit, module=lambda: network(3))
@@ -99,3 +114,14 @@ def test_a_module_learns_a_target_in_any_units_and_continues_in_them(scale, offs
     assert model.score(X, y) > 0.9
     resumed = CLOvERegressor(module=model.module_, learning_rate_init=1e-9, max_iter=1)
     assert_allclose(resumed.fit(X, y, groups=sites).predict(X), model.predict(X), atol=scale / 1000)
+
+
+def test_a_checkpoint_of_the_regressor_is_in_the_units_of_y(easy, tmp_path):
+    X, y, sites = easy
+    model = CLOvERegressor(
+        module=network, callbacks=[TrainEndCheckpoint(dirname=tmp_path)], **QUICK
+    )
+    model.fit(X, 30 * y + 130, groups=sites)
+    loaded = network()
+    loaded.load_state_dict(torch.load(tmp_path / "train_end_params.pt"))
+    assert_allclose(loaded(torch.tensor(X).float()).detach()[:, 0], model.predict(X), atol=1e-3)

@@ -23,7 +23,7 @@ def test_a_collapse_when_the_only_feature_is_spurious(model, two_bit):
 
 
 def test_one_environment(model, two_bit):
-    with pytest.warns(EnvironmentWarning, match="only one environment, 'Oslo'") as caught:
+    with pytest.warns(EnvironmentWarning, match="'Oslo' is the only one") as caught:
         model.fit(two_bit.X, two_bit.y, groups=["Oslo"] * len(two_bit.y))
     assert caught[0].filename == __file__
 
@@ -42,7 +42,7 @@ def test_a_small_environment_is_named(model, two_bit):
 @pytest.mark.parametrize("classifier", CLASSIFIERS)
 def test_an_environment_of_one_class_is_named(classifier, two_bit):
     groups = np.where((np.arange(len(two_bit.y)) < 400) & (two_bit.y == 1), "Bergen", "Oslo")
-    with pytest.warns(EnvironmentWarning, match="'Bergen' has only one class") as caught:
+    with pytest.warns(EnvironmentWarning, match="'Bergen' has one class only") as caught:
         clone(classifier).set_params(penalty_weight=1).fit(two_bit.X, two_bit.y, groups=groups)
     assert caught[0].filename == __file__
 
