@@ -133,7 +133,9 @@ def _judge(name: str, trial: Trial) -> _Verdict:
     both = measure_differences(trial.plain, trial.outputs)
     own = measure_differences(trial.plain._replace(outputs=trial.outputs))
     beyond_noise = both.beyond_noise or both
-    kept = own.explained / max(both.explained, 1e-12)
+    # A blend of two trained models gains by averaging, which is no sign of anything removed.
+    whole = both if trial.weights is None else measure_differences(trial.plain)
+    kept = own.explained / max(whole.explained, 1e-12)
     left, left_at_most = (own.size(errors) / max(both.size(), 1e-12) for errors in (0, 1))
     # With a numeric target, natural differences are too plain to see for most to lie in a column.
     # What marks a shortcut then is that it helps far more in some environments than in others.

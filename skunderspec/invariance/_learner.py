@@ -72,7 +72,8 @@ class Learner:
         self.network = _build_network(trainer, problem)
         rows, validation = problem.rows, problem.validation
         if validation is None and settings.needs_validation:
-            rows, validation = rows.split(settings.validation_fraction, generator, "environment")
+            fraction, clusters = settings.validation_fraction, rows.columns["cluster"]
+            rows, validation = rows.split(fraction, generator, "environment", clusters)
         # The default alpha is a prior, which counts rows whatever the weights' scale.
         n_rows = len(rows) if settings.alpha == "auto" else rows.columns["weight"][rows.index].sum()
         if self.is_built_in and settings.batch_size == "auto":
