@@ -23,7 +23,7 @@ from skunderspec.inspection import audit, explain_environments
 DATA_SETS = ("weather_aus", "ist_stroke", "bank_marketing")
 FAULTS = ("missing", "units", "renamed", "swapped", "flipped")
 CONVERSIONS = ((10, 0), (0.1, 0), (2.2, 0), (1.8, 32))
-MIN_ROWS, MIN_GAIN, FLIPPED = 200, 0.02, 0.3
+MIN_ROWS, MIN_GAIN, STRONG_GAIN, FLIPPED = 200, 0.02, 0.05, 0.3
 
 
 def load(name: str) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
@@ -101,8 +101,9 @@ def fault_trials(name: str, seed: int, n_runs: int) -> Iterator[dict[str, Any]]:
             named = result.reasons["column"][result.reasons.index == site].tolist()
             yield {
                 "fault": fault,
+                "strong": gains[column] >= STRONG_GAIN * gains.sum(),
                 "first in words": named[:1] == [column],
-                "among the three": column in named,
+                "listed": column in named,
                 "largest move": result.columns.loc[site].idxmax() == column,
                 "largest drift": most_shifted(X_test, at_site == site) == column,
             }
@@ -122,6 +123,8 @@ def faults(seed: int, n_runs: int) -> None:
     trials = {name: pd.DataFrame(fault_trials(name, seed, n_runs)) for name in DATA_SETS}
     table = pd.concat(trials, names=["data set"]).set_index("fault", append=True).astype(float)
     show("Share of trials", table.groupby(["data set", "fault"], sort=False).mean())
+    first = table.groupby(["fault", "strong"])["first in words"]
+    show("Named first, by whether the column has 5% of the gain", first.agg(["sum", "size"]))
 
 
 def simulated(rng: Any, n_sites: int, n_rows: int, intercept: float, visits: int, kind: str) -> Any:

@@ -44,7 +44,8 @@ class EnvironmentExplanation(Saved):
         One row per site and one column per column of X: the mean absolute change of the site's
         predictions when that column is given the distribution that it has elsewhere.
     reasons : DataFrame
-        Up to three rows per site, faults first. ``column`` and ``move`` are from
+        Up to three rows per site, faults first, and a fourth if another column moves the
+        predictions most. ``column`` and ``move`` are from
         ``columns``, and ``description`` says what differs. ``is_fault`` marks what looks like
         another way of recording: gaps, other units, new or swapped codes, a constant, or values
         outside the other sites' range.
@@ -250,8 +251,8 @@ def _reasons(results: list[tuple[Any, ColumnResult]], index: pd.Index) -> pd.Dat
     found = found.astype({"site": int, "move": float, "is_fault": bool})
     n_sharing = found.groupby(["position", "fault"])["move"].transform("size").fillna(1)
     found["importance"] = found["move"] / n_sharing
-    is_minor = found["move"] < _SECONDARY * found.groupby("site")["move"].transform("max")
-    found = found[found["is_fault"] | ~is_minor]
+    found["share"] = found["move"] / found.groupby("site")["move"].transform("max")
+    found = found[found["is_fault"] | (found["share"] >= _SECONDARY)]
     found = found.sort_values(["site", "is_fault", "importance"], ascending=[True, False, False])
-    found = found.groupby("site").head(_MOST_REASONS)
+    found = found[(found.groupby("site").cumcount() < _MOST_REASONS) | (found["share"] == 1)]
     return found[shown].set_axis(index[found["site"].to_numpy()])

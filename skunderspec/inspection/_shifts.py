@@ -89,23 +89,37 @@ def _location(column: Column, site: Sample, others: Sample, level: float) -> Shi
         site, others, level
     ):
         return None
-    places = np.array([0.01, 0.1, 0.5, 0.9, 0.99])
+    places = np.array([0.1, 0.5, 0.9])
     here, there = (each.codes[(places * len(each.codes)).astype(int)] for each in (site, others))
     (low, median, high), (other_low, other_median, other_high) = (
-        [cell_value(value) for value in column.levels[codes[1:-1]]] for codes in (here, there)
+        [cell_value(value) for value in column.levels[codes]] for codes in (here, there)
     )
     usual, other_usual = _span(low, high), _span(other_low, other_high)
-    if median != other_median and (here[1] - there[1]) * (here[3] - there[3]) >= 0:
+    if median != other_median and (here[0] - there[0]) * (here[2] - there[2]) >= 0:
         words = f"has a median of {median}, against {other_median} elsewhere"
     elif usual != other_usual:
         words = f"is mostly {usual}, against {other_usual} elsewhere"
     else:
         is_higher = site.codes.mean() > others.codes.mean()
         words = f"is {'higher' if is_higher else 'lower'} than elsewhere"
-    if here[1] > there[4] or here[3] < there[0]:
+    if _share_outside(column, site, others) > max(_chance(site, others, level), _MANY):
         is_constant = site.codes[0] == site.codes[-1]  # which has plainer words
-        return None if is_constant else Shift(f"{words}, outside the other sites' range", "range")
+        return (
+            None
+            if is_constant
+            else Shift(f"{words}, and often outside the other sites' range", "range")
+        )
     return Shift(words)
+
+
+def _share_outside(column: Column, site: Sample, others: Sample) -> float:
+    """Of the rows well beyond the others' range. Some site has to be the highest, or the latest."""
+    if column.levels.dtype.kind not in "iuf":
+        return 0
+    ends = (np.array([0.001, 0.999]) * len(others.codes)).astype(int)
+    low, high = column.levels[others.codes[ends]].astype(float)
+    values, margin = column.levels[site.codes], (high - low) / 10
+    return float(np.mean((values < low - margin) | (values > high + margin)))
 
 
 def _one_value(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
@@ -121,7 +135,8 @@ def _one_value(column: Column, site: Sample, others: Sample, level: float) -> Sh
         return None
     can_quote = here[best] * site.n_units >= _FEWEST_TO_QUOTE
     value = cell_value(column.levels[values[best]]) if can_quote else "one value"
-    return Shift(f"is {value} {_against(here[best], there[best])}", "values" if is_fault else None)
+    fault = "codes" if column.kind == "category" and not there[best] else "values"
+    return Shift(f"is {value} {_against(here[best], there[best])}", fault if is_fault else None)
 
 
 def _new_values(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
@@ -134,7 +149,7 @@ def _new_values(column: Column, site: Sample, others: Sample, level: float) -> S
     usual = np.mean(counts <= len(others.codes) / others.n_units) * len(counts) / others.n_units
     if share - usual <= max(_chance(site, others, level), _MANY):
         return None
-    return Shift(f"has values that no other site has, in {_rows(share)}", "values")
+    return Shift(f"has values that no other site has, in {_rows(share)}", "codes")
 
 
 def _distance(first: np.ndarray, second: np.ndarray) -> float:
