@@ -239,15 +239,18 @@ class _Auditor:
 
     def _recalibration(self, report: pd.DataFrame | None) -> CalibratorComparison | None:
         study = self.study
+        level = [] if report is None else _findings.of_level(report)
+        self.findings += level
         if study.is_numeric:
-            self.findings += [] if report is None else _findings.of_numeric_calibration(report)
             return None
         if self.n_sites < 2:
             raise ValueError("It is judged on a site that is left out, and there is only one.")
         comparison = compare_calibrators(
             "precomputed", study.y_prob, study.y_true, candidates=_CORRECTIONS, **self.rows
         )
-        self.findings += _findings.of_recalibration(comparison.table, comparison.best_name)
+        (verdict,) = _findings.of_recalibration(comparison.table, comparison.best_name)
+        if verdict.is_problem or not level:  # a correction that is shown to help says more
+            self.findings = [*(each for each in self.findings if each not in level), verdict]
         return comparison
 
     def _threshold(self, metric: str, target: float, confidence: float) -> RobustThreshold | None:

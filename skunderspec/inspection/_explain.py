@@ -27,7 +27,7 @@ from skunderspec.metrics._resampling import make_rng
 VERBOSE = BOOLEAN | integer(0)
 _OF_CLASSES = ("brier", "log_loss", "accuracy", "auc", "observed_expected", *AT_THRESHOLD)
 _SECONDARY = 0.2  # of the site's largest move
-_MOST_REASONS, _MOST_SUSPECTS, _MOST_SHOWN = 3, 10, 10
+_MOST_REASONS, _MOST_SUSPECTS, _MOST_SHOWN = 3, 10, 12
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -74,7 +74,7 @@ class EnvironmentExplanation(Saved):
         cells = shown.set_axis(titles).to_string(float_format="{:z.3f}".format, na_rep="")
         lines = [f"{TITLES[self.metric]} at each site and at the others", cells]
         if len(shown) < len(self.table):
-            lines.append(f"and {len(self.table) - len(shown):,} sites with smaller gaps")
+            lines.append(f"and {len(self.table) - len(shown):,} more, with smaller gaps")
         sentences = [
             f"{title}: {'; '.join(self.reasons['description'][self.reasons.index == site])}."
             for site, title in zip(shown.index, titles, strict=True)

@@ -186,7 +186,7 @@ def of_new_site(
     reasons = None if explanation is None else explanation._reasons_at(-1)
     words = [] if reasons is None else list(reasons["description"])
     is_outside = forecast is not None and bool(forecast["outside"].any())
-    details = [f"There, {listed(words)}."] if words else []
+    details = [f"There, {'; '.join(words)}."] if words else []
     if is_outside:
         details.append(
             "Its predictions lie outside those of the known sites, so the forecast and the "
@@ -254,6 +254,8 @@ def of_threshold(result: RobustThreshold, metric: str, caveat: str) -> list[Find
         f"At the median site it flags {percent(price['flagged'])} of the cases, with a {other} of "
         f"{percent(price[other])}."
     ]
+    if result.summary.loc["flagged", "lowest"] > 0.99:
+        details = ["It flags nearly every case, so it decides nothing."]
     headline = f"A threshold of {result.threshold:.3g} gives {result.promise}."
     return [Finding(Rank.THRESHOLD, headline, (*details, *filter(None, [caveat])))]
 
@@ -279,16 +281,21 @@ def of_recalibration(table: pd.DataFrame, best: str) -> list[Finding]:
     return [Finding(Rank.DOUBT, "Recalibrating is optional.", (f"{effect}, {doubt}.",))]
 
 
-def of_numeric_calibration(report: pd.DataFrame) -> list[Finding]:
-    """A correction carries over to a new site only if the known ones err the same way."""
-    quarter = report["rmse"].median() / 4
-    if (report["bias_low"] > 0).mean() > 0.75 or (report["bias_high"] < 0).mean() > 0.75:
-        bias = report["bias"].median()
-        if abs(bias) >= quarter:
-            how = f"{figure(abs(bias))} too {'high' if bias > 0 else 'low'}"
-            words = f"They are {how} at the median site."
-            return [Finding(Rank.LARGER_ERRORS, "Correct the predictions' level.", (words,))]
-    return []
+def of_level(report: pd.DataFrame) -> list[Finding]:
+    """Nearly every site errs the same way, which no comparison between them would show."""
+    measure, ideal = ("bias", 0) if "bias" in report else ("observed_expected", 1)
+    is_off = report[f"{measure}_low"] > ideal, report[f"{measure}_high"] < ideal
+    value = report[measure].median()
+    if measure == "bias":
+        matters = abs(value) >= report["rmse"].median() / 4
+        words = f"the predictions are {figure(abs(value))} too {'high' if value > 0 else 'low'}"
+    else:
+        matters = not 0.8 < value < 1.25
+        words = f"there are {figure(value)} events for each one predicted"
+    if not (matters and max(map(np.mean, is_off)) > 0.75):
+        return []
+    detail = f"It errs the same way nearly everywhere: at the median site {words}."
+    return [Finding(Rank.LARGER_ERRORS, "Recalibrate the model.", (detail,))]
 
 
 def of_shortcuts(table: pd.DataFrame, stand_in: str) -> list[Finding]:

@@ -32,6 +32,9 @@ class Parts:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", EnvironmentWarning)
             warnings.simplefilter("ignore", MissingGroupsWarning)  # of the model's copies
+            # A column in other units causes this, and the advice to pass probabilities is moot.
+            warnings.filterwarnings("ignore", "The probability is 0 or 1 in")
+            warnings.filterwarnings("ignore", "The threshold .* decides nothing")  # a finding
             try:
                 result = compute()
             except Exception as error:

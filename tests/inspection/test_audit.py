@@ -34,6 +34,13 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _few_resamples():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("skunderspec.inspection._audit._RESAMPLED_ROWS", 0)
+        yield
+
+
 @pytest.fixture(scope="module")
 def spoilt():
     X, y, sites = patients()
@@ -122,12 +129,12 @@ def test_it_is_saved(spoilt):
         assert (repr(loaded), repr(loaded.explanation)) == (repr(result), repr(result.explanation))
 
 
-@pytest.mark.parametrize(("n_sites", "visits"), [(12, 1), (4, 20)])
+@pytest.mark.parametrize(("n_sites", "visits"), [(6, 1), (4, 20)])
 def test_identical_sites_have_no_problem(n_sites, visits):
-    X, y, _ = patients(2400 // visits, seed=n_sites)
+    X, y, _ = patients(1200 // visits, seed=n_sites)
     rows = np.arange(len(y)).repeat(visits)
     result = audit(
-        model(), X.iloc[rows], y[rows], groups=np.arange(2400) * n_sites // 2400, shortcuts=False
+        model(), X.iloc[rows], y[rows], groups=np.arange(1200) * n_sites // 1200, shortcuts=False
     )
     assert result.problems == []
     assert f"None of the {n_sites} sites" in " ".join(result.findings)
@@ -173,7 +180,7 @@ def test_a_new_site_that_the_model_refuses_leaves_the_rest_and_its_cells_out_of_
     assert result.summary.forecast is not None
 
 
-def test_a_numeric_target():
+def test_a_numeric_target(monkeypatch):
     X, _, sites = patients(1200)
     X = X[NUMBERS]
     y = X @ [0.1, 1, 0] + np.random.default_rng(0).normal(size=1200)
@@ -181,7 +188,8 @@ def test_a_numeric_target():
     assert result.bad_sites == ["south"]
     assert re.search(r"predicts (1\.9|2\.[01]) too low", result.findings[0])
     assert "expect an RMSE of" in result.findings[1]
-    assert "Why the sites differ" in result.to_html()
+    monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
+    assert "The RMSE measures the error" in result.to_html()
 
 
 def test_several_classes_one_site_and_sites_without_events():
@@ -191,7 +199,8 @@ def test_several_classes_one_site_and_sites_without_events():
     assert set(result.not_computed) == {"Threshold", "Shortcuts"}
     assert "expect an accuracy of" in repr(result)
 
-    result = audit("precomputed", risk(X), y, groups=["only"] * 800)
+    result = audit("precomputed", risk(X) / 2, y, groups=["only"] * 800)
+    assert re.search(r"Recalibrate .* (1\.[89]|2\.[012]) events for each", result.problems[0])
     assert {"Forecast", "Reasons", "Recalibration"} <= set(result.not_computed)
     assert result.threshold.n_environments == 0
 

@@ -269,3 +269,11 @@ def test_alignments_give_the_reference_its_shares_and_change_no_more_than_they_m
         np.sign(site[kept] - site[kept, None]) * (aligned[kept] - aligned[kept, None]) < 0
     ).any()
     np.testing.assert_array_equal(site[align_ordered(site, site, rng)], site)
+
+
+def test_a_small_site_far_from_the_rest_is_not_taken_for_one_patient():
+    X, y, _ = patients(1200)
+    sites = np.arange(1200) // 100
+    X.loc[sites == 3, NUMBERS] = X[NUMBERS] / 1000
+    reasons = explain_environments(model(), X.drop(columns="bed"), y, groups=sites).reasons
+    assert set(reasons.loc[3, "column"]) == set(NUMBERS)
