@@ -51,6 +51,7 @@ def load_environments(name: str) -> RealData:
         return RealData(X, arrays["y"], arrays["groups"], StandardScaler())
     table = pd.read_csv(stem.with_suffix(".csv.gz"))
     y, groups = table.pop("y").to_numpy(), table.pop("group").to_numpy()
+    table = table.drop(columns="Date", errors="ignore")  # or it would become 3,000 columns
     return RealData(table, y, groups, _table_preprocessor(table))
 
 

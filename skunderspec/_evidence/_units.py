@@ -18,7 +18,9 @@ _N_PROBES, _MAX_COPIES, _BLOCK, _N_TREES = 200, 500, 1024, 4
 _RESOLUTION, _MAX_DISTANCE = 0.003, 0.4
 
 
-def find_units(X: Any, clusters: Any = None, *, y: np.ndarray | None = None) -> np.ndarray:
+def find_units(
+    X: Any, clusters: Any = None, *, y: np.ndarray | None = None, sites: np.ndarray | None = None
+) -> np.ndarray:
     """A code from 0 up for each row, shared by the rows of a cluster and by near copies.
 
     Parameters
@@ -30,15 +32,17 @@ def find_units(X: Any, clusters: Any = None, *, y: np.ndarray | None = None) -> 
     y : ndarray of shape (n_samples,), default=None
         Classes, or floats for a numeric target. They tell copies from rows that are equal only
         because the columns have few values, and from a tight class.
+    sites : ndarray of shape (n_samples,), default=None
+        Each row's site. Rows that are close only because they share one are no copies.
     """
     points = as_points(X)
-    units = _near_copies(points, y)
+    units = _near_copies(points, y, sites)
     if clusters is None:
         return units
     return _merge([units, encode_groups(clusters, len(units), "clusters").codes])
 
 
-def _near_copies(points: Points, y: np.ndarray | None) -> np.ndarray:
+def _near_copies(points: Points, y: np.ndarray | None, sites: np.ndarray | None) -> np.ndarray:
     rows = np.arange(len(points.values))
     max_size = min(len(rows) // 5, _MAX_COPIES)
     radius, size = _reach_of_copies(points.values, max_size) if max_size > 1 else (0, 0)
@@ -50,13 +54,13 @@ def _near_copies(points: Points, y: np.ndarray | None) -> np.ndarray:
         chained = np.flatnonzero(np.bincount(units)[units] > 2 * size)
         if len(chained):
             units[chained] = units.max() + 1 + _link(points.values[chained], shorter)
-    # A large share of the rows, or most of a class, is a part of the population and no copy.
+    # A large share of the rows, or most of a class or site, is a part of the population.
     sizes = np.bincount(units)[units]
     is_copy = (sizes > 1) & (sizes <= max_size)
-    if y is not None and np.asarray(y).dtype.kind != "f":
-        classes = pd.factorize(np.asarray(y))[0]
-        shares = np.bincount(units, 1 / np.bincount(classes)[classes])
-        is_copy &= shares[units] < 0.75
+    for labels in sites, None if y is None or np.asarray(y).dtype.kind == "f" else y:
+        if labels is not None:
+            codes = pd.factorize(np.asarray(labels))[0]
+            is_copy &= np.bincount(units, 1 / np.bincount(codes)[codes])[units] < 0.75
     if not is_copy.any() or not (points.are_fine or _share_labels(units, is_copy, y)):
         return rows
     return pd.factorize(np.where(is_copy, units, -1 - rows))[0]

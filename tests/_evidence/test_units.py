@@ -71,3 +71,10 @@ def test_clusters_and_copies_are_joined():
     assert adjusted_rand_score(np.maximum(patients, 1), find_units(X, clusters, y=y)) == 1
     with pytest.raises(ValueError, match="clusters has shape"):
         find_units(X, clusters[1:])
+
+
+def test_sites_that_lie_far_apart_are_no_copies():
+    rng, sites = np.random.default_rng(0), np.arange(2000) % 20
+    X = np.column_stack([rng.normal(size=(20, 60))[sites], rng.normal(size=(2000, 4))])
+    assert count_evidence(find_units(X)) < 30
+    assert count_evidence(find_units(X, sites=sites)) > 1900
