@@ -21,7 +21,7 @@ from sklearn.metrics import brier_score_loss
 
 from skunderspec import AdaptedClassifier
 from skunderspec.calibration import compare_calibrators
-from skunderspec.metrics import environment_summary, net_benefit
+from skunderspec.metrics import environment_forecast, environment_summary, net_benefit
 from skunderspec.plotting import DecisionCurveDisplay, EnvironmentReportDisplay, ReliabilityDisplay
 
 # sphinx_gallery_multi_image = "single"
@@ -87,12 +87,27 @@ print(comparison.table[["brier", "change", "change_se"]].round(4))
 print("Choice:", comparison.best_name)
 
 # %%
+# Before any label
+# ----------------
+#
+# The new hospital's patients can be scored before their outcomes are known. That narrows the
+# forecast of what depends on its case mix, such as the specificity, but not of its calibration.
+
+new = admit("Riverside", 5100, hidden_risk=1, lactate_effect=0.4)
+for title, scores in {
+    "Any hospital": None,
+    "Riverside": model.predict_proba(new[features]),
+}.items():
+    forecast = environment_forecast(y, risk, groups=hospitals, y_prob_new=scores, threshold=0.2)
+    rows = ["observed_expected", "sensitivity", "specificity"]
+    print(title, forecast.loc[rows, ["new_low", "new_high"]].round(2), sep="\n")
+
+# %%
 # Adapt at the new hospital
 # -------------------------
 #
 # Only its own labels can tell which kind it is. This one has more events, and lactate means less.
 
-new = admit("Riverside", 5100, hidden_risk=1, lactate_effect=0.4)
 first, later = new[:100], new[100:]
 adapted = AdaptedClassifier(FrozenEstimator(model)).fit(first[features], first["y"])
 print(f"The Brier score falls by {adapted.held_out_gain_:.3f} ± {adapted.held_out_gain_se_:.3f}")

@@ -13,6 +13,7 @@ from skunderspec.metrics._resampling import (
     Sample,
     batch_sizes,
     check_n_resamples,
+    event_weight,
     make_rng,
     monte_carlo_pvalue,
     shapes,
@@ -64,7 +65,7 @@ def calibration_test(
         The class to set against the rest. By default the second of two classes.
     sample_weight : array-like of shape (n_samples,), default=None
         The importance of each row, which remains one observation. The weights may depend on the
-        features and the environment, but not on the label.
+        features and on the label, and the test is then of the weighted population.
     random_state : int, RandomState or None, default=None
         Seeds the draws.
 
@@ -99,16 +100,21 @@ def observed_then_null_residuals(
 ) -> Iterator[np.ndarray]:
     """Batches (n_draws, n_samples) of weighted residuals: the real ones, then a perfect model's."""
     forecasts = sample.predictions.forecasts()
-    p, shares = forecasts.probabilities, forecasts.weights / forecasts.weights.sum()
+    outcomes, p, weights = forecasts
     yield forecasts.residuals()[None]
-    clusters = sample.clusters
-    coupling = 0 if clusters is None else _estimate_coupling(forecasts, clusters)
+    # Where events weigh more, a calibrated model's sample holds fewer of them.
+    factor, clusters = event_weight(forecasts), sample.clusters
+    chances = p if factor == 1 else p / (p + factor * (1 - p))
+    shares = weights / weights.sum() / np.where(outcomes, factor, 1)
+    sampled = Forecasts(outcomes, chances, weights)
+    coupling = 0 if clusters is None else _estimate_coupling(sampled, clusters)
     for size in batch_sizes(n_resamples, len(p)):
         luck = rng.random((size, len(p)))
         if clusters is not None:
             shared = rng.random((size, sample.n_units)).take(clusters, axis=1)
             np.copyto(luck, shared, where=rng.random(luck.shape) < coupling)
-        yield ((luck < p) - p) * shares
+        events = luck < chances
+        yield (events - p) * (shares if factor == 1 else shares * np.where(events, factor, 1))
 
 
 def _estimate_coupling(forecasts: Forecasts, clusters: np.ndarray) -> float:

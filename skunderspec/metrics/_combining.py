@@ -111,14 +111,17 @@ def combine_sites(
         for name in sites[0].estimates
     }
     if "ece" in table:
-        scores = [site.scores for site in sites] if new is None else [new.scores]
-        table["ece"] = _bound_ece(
-            table, np.median([each.mean for each in scores]), confidence_level
-        )
+        mean_score = np.median([site.scores.mean for site in sites])
+        table["ece"] = _bound_ece(table, mean_score, confidence_level)
         del table["ece_beyond_noise"]
-        if threshold is not None:
-            treated = np.median([each.treated for each in scores])
-            table["net_benefit"] = _bound_net_benefit(table, treated, threshold)
+        if new is not None and new.scores.mean:  # at most every row is an event
+            *ends, tau, i2 = table["observed_expected"]
+            table["observed_expected"] = Pooled._make(
+                [*np.minimum(ends, 1 / new.scores.mean), tau, i2]
+            )
+    if threshold is not None:
+        treated = np.median([site.scores.treated for site in (sites if new is None else [new])])
+        table["net_benefit"] = _bound_net_benefit(table, treated, threshold)
     frame = pd.DataFrame(list(table.values()), pd.Index(list(table), name="measure"), dtype=float)
     if new is not None:
         implied = IF_CALIBRATED | {name: value for name, (value, _) in new.implied.items()}

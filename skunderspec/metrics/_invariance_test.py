@@ -20,6 +20,7 @@ from skunderspec.metrics._resampling import (
     batch_sizes,
     check_n_resamples,
     draw_signs,
+    event_weight,
     make_rng,
     monte_carlo_pvalue,
     run_starts,
@@ -84,8 +85,8 @@ def invariance_test(
     pos_label : label, default=None
         The class to set against the rest. By default the second of two classes.
     sample_weight : array-like of shape (n_samples,), default=None
-        The importance of each row, which remains one observation. The weights may depend on the
-        features and the environment, but not on the label.
+        The importance of each row, which remains one observation. Weights that depend on the label
+        make the test approximate, as ``clusters`` do.
     random_state : int, RandomState or None, default=None
         Seeds the draws.
 
@@ -121,6 +122,9 @@ def compare_environments(
     sample: Sample, names: np.ndarray, codes: np.ndarray, n_resamples: int, rng: np.random.Generator
 ) -> InvarianceTestResult:
     kept = _has_enough_clusters(sample, names, codes)
+    if sample.clusters is None and _is_weighted_by_label(sample, codes):
+        # A permutation would part the outcomes from their weights.
+        sample = sample._replace(clusters=np.arange(len(codes)))
     if kept.all():
         return _compare(sample, names, codes, n_resamples, rng)
     pvalues = np.full(len(names), np.nan)
@@ -131,6 +135,11 @@ def compare_environments(
     result = _compare(sample.take(rows), names[kept], codes, n_resamples, rng)
     pvalues[kept] = result.environment_pvalues
     return result._replace(environments=names, environment_pvalues=pvalues)
+
+
+def _is_weighted_by_label(sample: Sample, codes: np.ndarray) -> bool:
+    sites = (sample.predictions.take(rows).forecasts() for rows in split_by_code(codes))
+    return any(event_weight(site) != 1 for site in sites)
 
 
 def _has_enough_clusters(sample: Sample, names: np.ndarray, codes: np.ndarray) -> np.ndarray:

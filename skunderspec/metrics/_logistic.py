@@ -136,11 +136,10 @@ def warn_of_certain(forecasts: Forecasts) -> None:
     # A few that are right would not move the slope anyway.
     if n_wrong or n_certain > n_rows / 20:
         warn(
-            f"The probability is 0 or 1 in {n_certain:,} of {n_rows:,} rows, "
-            f"and wrong in {n_wrong:,} of those. The "
-            "calibration slope leaves them out, and each wrong one weighs heavily in a log loss. "
-            "Pass the output of predict_proba, not of predict. A calibrator, or a forest of more "
-            "trees, gives no such values."
+            f"The probability is 0 or 1 in {n_certain:,} of {n_rows:,} rows, and wrong in "
+            f"{n_wrong:,} of those. The calibration slope leaves them out, and each wrong one "
+            "weighs heavily in a log loss. Pass the output of predict_proba, not of predict. A "
+            "calibrator, or a forest of more trees, gives no such values."
         )
 
 

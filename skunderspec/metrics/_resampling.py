@@ -13,7 +13,7 @@ from sklearn.utils import check_random_state
 from skunderspec._parameters import RANDOM_STATE, check_parameter, integer
 from skunderspec._validation import encode_groups
 from skunderspec.metrics._numeric import NumericPredictions
-from skunderspec.metrics._predictions import Predictions
+from skunderspec.metrics._predictions import Forecasts, Predictions
 
 _MAX_RESAMPLES, _MAX_RESAMPLES_TIMES_ENVIRONMENTS = 1_000_000, 20_000_000
 _CELLS_PER_BATCH = 2**16  # small enough for the processor's cache
@@ -102,6 +102,23 @@ def shapes(sorted_scores: np.ndarray) -> np.ndarray:
     sizes = np.diff(starts, append=len(sorted_scores))
     ranks = np.repeat((2 * starts + sizes) / len(sorted_scores) - 1, sizes)
     return legvander(ranks, N_SHAPES - 1)
+
+
+def event_weight(forecasts: Forecasts) -> float:
+    """How many times more an event weighs than another row of its score, if clearly not once.
+
+    Class weights, and those that undo sampling by outcome, would be different had the outcome been.
+    """
+    outcomes, p, weights = forecasts
+    if weights.min() == weights.max():
+        return 1.0
+    basis, columns = shapes(p), np.c_[outcomes, np.log(weights)]
+    events, logs = (columns - basis @ np.linalg.lstsq(basis, columns)[0]).T
+    if (spread := events @ events) < 1e-6:
+        return 1.0
+    effect = events @ logs / spread
+    error = np.sqrt(np.sum((logs - effect * events) ** 2) / max(len(p) - N_SHAPES - 1, 1) / spread)
+    return np.exp(effect) if abs(effect) > 4 * error + 1e-6 else 1.0
 
 
 def smooth_statistics(sums: np.ndarray) -> np.ndarray:

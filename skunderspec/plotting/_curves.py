@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 from scipy.stats import rankdata
 
 from skunderspec.metrics._binned import assign_bins
@@ -9,6 +10,28 @@ from skunderspec.metrics._decisions import odds, treated_weights
 from skunderspec.metrics._predictions import Forecasts
 
 _HISTOGRAM_BINS, _N_POINTS = 25, 100
+
+
+def band_multipliers(
+    sites: list[Forecasts], row_sets: list[np.ndarray], clusters: np.ndarray | None, level: float
+) -> list[float]:
+    """The standard errors that each site's band spans, more where a cluster's rows are alike."""
+    z = ndtri((1 + level) / 2)
+    if clusters is None:
+        return [z] * len(sites)
+    pairs = zip(sites, row_sets, strict=True)
+    return [z * np.sqrt(_design_effect(site, clusters[rows])) for site, rows in pairs]
+
+
+def _design_effect(site: Forecasts, clusters: np.ndarray) -> float:
+    """The larger of the residuals' and the outcomes', so that a band errs on the wide side."""
+    outcomes, p, weights = site
+    _, units = np.unique(clusters, return_inverse=True)
+    effects = [1.0]
+    for values in (outcomes - p, outcomes):
+        parts = weights / weights.sum() * (values - np.average(values, weights=weights))
+        effects.append(np.sum(np.bincount(units, parts) ** 2) / (parts @ parts or 1))
+    return max(effects)
 
 
 def reliability_curve(site: Forecasts, n_bins: int | str, strategy: str, z: float) -> pd.DataFrame:

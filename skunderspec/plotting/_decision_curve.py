@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.stats import norm
 
 from skunderspec._parameters import BOOLEAN, check_parameter, number
+from skunderspec._validation import encode_groups
 from skunderspec.metrics._decisions import check_thresholds
 from skunderspec.metrics._environments import environment_rows
 from skunderspec.metrics._predictions import check_predictions
 from skunderspec.plotting import _canvas
-from skunderspec.plotting._curves import decision_curve, usual_thresholds
+from skunderspec.plotting._curves import band_multipliers, decision_curve, usual_thresholds
 from skunderspec.plotting._from_estimator import FromEstimator
 
 _MAX_PANELS, _MAX_OVERLAID = 100, 10
@@ -25,8 +25,8 @@ class DecisionCurveDisplay(FromEstimator):
     """A model's net benefit in each environment, beside treating all rows and treating none.
 
     The model is worth using at the thresholds where its curve lies above both others; see
-    :func:`~skunderspec.metrics.net_benefit`. The bands are pointwise, and take the rows as
-    independent. Make it with :meth:`from_estimator` or :meth:`from_predictions`.
+    :func:`~skunderspec.metrics.net_benefit`. The bands are pointwise.
+    Make it with :meth:`from_estimator` or :meth:`from_predictions`.
 
     Parameters
     ----------
@@ -74,6 +74,7 @@ class DecisionCurveDisplay(FromEstimator):
         groups: ArrayLike,
         thresholds: ArrayLike | None = None,
         standardized: bool = False,
+        clusters: ArrayLike | None = None,
         confidence_level: float = 0.95,
         labels: ArrayLike | None = None,
         pos_label: Any = None,
@@ -94,6 +95,8 @@ class DecisionCurveDisplay(FromEstimator):
             Those that someone might choose. By default from 0 to where few rows are treated.
         standardized : bool, default=False
             Whether to divide by each environment's prevalence, so that a perfect model has 1.
+        clusters : array-like of shape (n_samples,), default=None
+            Labels such as patient ids, for rows that are not independent. They widen the bands.
         confidence_level : float, default=0.95
             The coverage of the bands.
         labels : array-like of shape (n_classes,), default=None
@@ -116,10 +119,15 @@ class DecisionCurveDisplay(FromEstimator):
         names, row_sets = environment_rows(groups, predictions.weights)
         _check_count(len(names), _MAX_PANELS)
         grid = np.unique(usual_thresholds(predictions.forecasts()) if thresholds is None else edges)
-        z = norm.ppf((1 + confidence_level) / 2)
-        sites = (predictions.take(rows).forecasts() for rows in row_sets)
+        sites = [predictions.take(rows).forecasts() for rows in row_sets]
+        units = (
+            None
+            if clusters is None
+            else encode_groups(clusters, len(predictions.weights), "clusters").codes
+        )
+        pairs = zip(sites, band_multipliers(sites, row_sets, units, confidence_level), strict=True)
         curves = pd.concat(
-            [decision_curve(site, grid, z, standardized) for site in sites], keys=names
+            [decision_curve(site, grid, z, standardized) for site, z in pairs], keys=names
         )
         return cls(curves.droplevel(-1), standardized=standardized).plot(ax=ax)
 

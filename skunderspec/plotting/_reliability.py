@@ -8,14 +8,15 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from scipy.stats import norm
 
 from skunderspec._parameters import AUTO, BOOLEAN, check_parameter, integer, number, one_of
+from skunderspec._validation import encode_groups
 from skunderspec.metrics._binned import bin_edges, check_bins
 from skunderspec.metrics._environments import environment_rows
 from skunderspec.metrics._predictions import check_predictions
 from skunderspec.plotting import _canvas
 from skunderspec.plotting._curves import (
+    band_multipliers,
     excess_gap,
     reliability_curve,
     score_histogram,
@@ -31,8 +32,8 @@ _STRIP_BOTTOM, _STRIP_HEIGHT = -0.2, 0.16
 class ReliabilityDisplay(FromEstimator):
     """Observed against predicted frequency in each environment, with bands and histograms.
 
-    A calibrated model follows the diagonal. The bands are pointwise Wilson intervals, which take
-    the rows as independent. Make it with :meth:`from_estimator` or :meth:`from_predictions`.
+    A calibrated model follows the diagonal. The bands are pointwise Wilson intervals.
+    Make it with :meth:`from_estimator` or :meth:`from_predictions`.
 
     Parameters
     ----------
@@ -99,6 +100,7 @@ class ReliabilityDisplay(FromEstimator):
         smooth: bool = False,
         n_bins: int | str = "auto",
         strategy: str = "quantile",
+        clusters: ArrayLike | None = None,
         confidence_level: float = 0.95,
         labels: ArrayLike | None = None,
         pos_label: Any = None,
@@ -124,6 +126,8 @@ class ReliabilityDisplay(FromEstimator):
             "auto" is the cube root of an environment's rows, at most 15.
         strategy : {"quantile", "uniform"}, default="quantile"
             Bins of equal weight, or of equal width.
+        clusters : array-like of shape (n_samples,), default=None
+            Labels such as patient ids, for rows that are not independent. They widen the bands.
         confidence_level : float, default=0.95
             The coverage of the bands.
         labels : array-like of shape (n_classes,), default=None
@@ -149,10 +153,15 @@ class ReliabilityDisplay(FromEstimator):
         predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label, edges)
         names, row_sets = environment_rows(groups, predictions.weights)
         sites = [predictions.take(rows).forecasts() for rows in row_sets]
-        z = norm.ppf((1 + confidence_level) / 2)
+        units = (
+            None
+            if clusters is None
+            else encode_groups(clusters, len(predictions.weights), "clusters").codes
+        )
+        pairs = zip(sites, band_multipliers(sites, row_sets, units, confidence_level), strict=True)
         binned = partial(reliability_curve, n_bins=n_bins, strategy=strategy)
         make_curve = smooth_reliability_curve if smooth else binned
-        curves = pd.concat([make_curve(site, z=z) for site in sites], keys=names).droplevel(-1)
+        curves = pd.concat([make_curve(site, z=z) for site, z in pairs], keys=names).droplevel(-1)
         # With rare events, the full square would be nearly empty.
         highest = curves[["predicted", "observed"]].max(axis=None)
         limit = 1.25 * highest if 0 < highest < 0.45 else 1.0

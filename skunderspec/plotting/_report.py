@@ -212,13 +212,7 @@ class EnvironmentReportDisplay:
         for row, count in enumerate(report["n_samples"]):
             axes[-1].text(1.03, row, f"n = {count:,}", size="x-small", **margin)
         if note := forecast_note(self.forecast):
-            # As a label, so that the layout leaves it a line. It runs on under the other panels.
-            axes[0].set_xlabel(
-                note if len(axes) > 2 else fill(note, 38),
-                loc="left",
-                size="small",
-                color=_canvas.ALERT,
-            )
+            _write_note(axes[0], fill(note, 36 * len(axes)))
         self.ax_, self.figure_ = axes, axes[0].figure
         if entries and ax is None:
             pairs = [(handle, label) for label, handle in entries.items()]
@@ -270,7 +264,8 @@ def _draw_forest(
     if pooled is not None:
         _draw_forecast(ax, pooled, len(rows))
     ax.set_title(TITLES[metric], size="medium")
-    ax.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
+    has_short_labels = 0.02 < right - left < 1000 and abs(left) < 1000
+    ax.locator_params(axis="x", nbins=5 if has_short_labels else 3, steps=[1, 2, 5, 10])
     ax.tick_params(axis="x", labelsize="small", labeltop=len(rows) > 25)
     ax.tick_params(axis="y", which="both", length=0, pad=7)
     ax.spines[["top", "right", "left"]].set_visible(False)
@@ -292,6 +287,13 @@ def _draw_forecast(ax: Any, pooled: pd.Series, n_sites: int) -> None:
     if ends.hasnans:
         _write_undefined(ax, right, following)
     ax.set_ylim(following + 0.6, -0.5)
+
+
+def _write_note(ax: Any, note: str) -> None:
+    """A blank label holds the lines free, since a long one would push the panels apart."""
+    label = ax.set_xlabel(" \n" * note.count("\n") + " ", size="small")
+    style = {"va": "bottom", "size": "small", "color": _canvas.ALERT, "in_layout": False}
+    ax.annotate(note, (0, 0), xycoords=(ax.transAxes, label), annotation_clip=False, **style)
 
 
 def _write_undefined(ax: Any, right: float, row: float) -> None:

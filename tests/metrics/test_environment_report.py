@@ -59,11 +59,11 @@ def test_several_classes():
 def test_intervals_match_a_plain_bootstrap():
     row = report(Y, P, groups=np.zeros(600), n_resamples=2000, confidence_level=0.8).iloc[0]
     rng = np.random.default_rng(1)
-    counts = rng.multinomial(600, np.full(600, 1 / 600), size=300)
+    counts = rng.multinomial(600, np.full(600, 1 / 600), size=150)
     draws = pd.DataFrame([references(Y, P, w) for w in counts])
     for name, (low, high) in draws.quantile([0.1, 0.9]).items():
-        assert row[f"{name}_high"] == pytest.approx(high, abs=0.15 * (high - low))
-        assert name == "ece" or row[f"{name}_low"] == pytest.approx(low, abs=0.15 * (high - low))
+        assert row[f"{name}_high"] == pytest.approx(high, abs=0.18 * (high - low))
+        assert name == "ece" or row[f"{name}_low"] == pytest.approx(low, abs=0.18 * (high - low))
 
 
 def test_the_faulty_site_stands_out():

@@ -88,3 +88,23 @@ def test_results_can_be_saved():
         ):
             assert type(loaded) is type(result)
             np.testing.assert_equal(loaded, result)
+
+
+def test_weights_that_undo_sampling_by_outcome_keep_the_level():
+    rng, pvalues = np.random.default_rng(0), []
+    for seed in range(100):
+        p, sites = rng.beta(2, 8, 800), np.arange(800) % 2
+        y = rng.random(800) < p
+        chances = np.where(y, 1, np.array([0.15, 0.4])[sites])
+        kept = rng.random(800) < chances
+        options = {"sample_weight": 1 / chances[kept], "n_resamples": 39, "random_state": seed}
+        first = {**options, "sample_weight": options["sample_weight"] * (sites[kept] == 0)}
+        pvalues.append(
+            [
+                calibration_test(y[kept], p[kept], **first).pvalue,
+                invariance_test(y[kept], p[kept], groups=sites[kept], **options).pvalue,
+            ]
+        )
+    assert (np.mean(np.less_equal(pvalues, 0.05), axis=0) < 0.11).all()
+    assert np.mean(pvalues, axis=0) == pytest.approx(0.5, abs=0.09)
+    assert calibration_test(y[kept], p[kept] / 2, **first).pvalue == 1 / 40

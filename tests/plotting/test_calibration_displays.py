@@ -10,7 +10,7 @@ import pytest
 from scipy.special import expit
 from scipy.stats import binomtest
 from sklearn.calibration import calibration_curve
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
 from skunderspec import RobustIsotonicCalibrator, RobustLogisticCalibrator
@@ -124,6 +124,41 @@ def test_the_forest_draws_the_report_in_the_order_asked():
     np.testing.assert_allclose(ax.lines[0].get_xdata(), ordered["brier"])
     ends = np.array(ax.collections[0].get_segments())[..., 0]
     np.testing.assert_allclose(ends, ordered[["brier_low", "brier_high"]])
+
+
+def test_an_ece_is_red_only_if_its_bar_lies_beyond_its_tick():
+    columns = {"n_samples": 9, "ece": 0.1, "ece_low": [0.01, 0.06], "ece_high": 0.2}
+    report = pd.DataFrame(columns | {"ece_noise_floor": 0.05})
+    (ax,) = EnvironmentReportDisplay(report).plot(metrics="ece").ax_
+    assert [list(line.get_ydata()) for line in ax.lines if line.get_color() == "C3"] == [[1]]
+
+
+def test_the_forest_of_a_regressor_forecasts_a_new_site(drawn_text):
+    X, y = P[:, None], 10 * P + RNG.normal(size=len(P))
+    model = LinearRegression().fit(X, y)
+    with pytest.warns(EnvironmentWarning, match="higher"):
+        display = EnvironmentReportDisplay.from_estimator(
+            model, X, y, groups=ROWS % 3, X_new=X + 5, **QUICK
+        )
+    assert [ax.get_title() for ax in display.ax_] == ["RMSE", "Bias", "Calibration slope", "R²"]
+    texts = " ".join(drawn_text(display))
+    assert "New environment" in texts
+    assert "lie outside" in texts
+
+
+def test_too_many_sites_are_refused_before_the_report_is_computed():
+    with pytest.raises(ValueError, match="501 environments, and a plot holds 500"):
+        EnvironmentReportDisplay.from_predictions(Y, P, groups=ROWS % 501, n_resamples=-1)
+
+
+@pytest.mark.parametrize("display", [ReliabilityDisplay, DecisionCurveDisplay])
+def test_copies_of_a_patient_do_not_narrow_the_bands(display):
+    rows = ROWS.repeat(4)
+    options = {"n_bins": 3} if display is ReliabilityDisplay else {"thresholds": [0.2, 0.6]}
+    plain = display.from_predictions(Y, P, groups=ROWS * 0, **options)
+    copied = display.from_predictions(Y[rows], P[rows], groups=rows * 0, clusters=rows, **options)
+    ends = ["low", "high"]
+    np.testing.assert_allclose(copied.curves[ends], plain.curves[ends], atol=1e-3)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
