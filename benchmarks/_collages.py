@@ -17,6 +17,7 @@ from skunderspec.diversity._members import Members
 from skunderspec.diversity._plan import MemberPlan, make_plan
 from skunderspec.diversity._request import Request
 from skunderspec.diversity._sample import RowSample
+from skunderspec.diversity._side_inputs import SideInputs
 from skunderspec.diversity._task import MemberTask, unconstrained
 from skunderspec.diversity._unlabeled import Unlabeled
 
@@ -43,7 +44,7 @@ def cosine_objective(
     unlabeled = None
     if X_unlabeled is not None:
         unlabeled = Unlabeled.split(X_unlabeled, task.trainer.generator, np.zeros(0))
-    sample = RowSample.draw(task, unlabeled)
+    sample = RowSample.draw(task, unlabeled, SideInputs())
     plan = make_plan(request, task, sample, Finding())
     return plan, make_objective(plan, task, fit_manifold(request, plan, task, sample))
 

@@ -83,7 +83,7 @@ class Diagnosis(Saved):
 
     @property
     def degree(self) -> int:
-        """The number of rivals. It is at least 1, since the baseline is one explanation."""
+        """How many members are in ``rivals``, or 1, since the baseline is one explanation."""
         return max(1, len(self.rivals))
 
     @property

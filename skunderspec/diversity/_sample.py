@@ -12,6 +12,7 @@ from skunderspec._evidence import find_units
 from skunderspec._nn.inputs import Matrix, chunk_slices, read_rows
 from skunderspec._nn.runtime import draw_seed
 from skunderspec._nn.scaling import Scaling
+from skunderspec.diversity._side_inputs import SideInputs
 from skunderspec.diversity._task import MemberTask, flatten_rows
 from skunderspec.diversity._unlabeled import Unlabeled
 from skunderspec.diversity._unmixing import Unmixing
@@ -35,9 +36,7 @@ class RowSample:
     seed: int
 
     @classmethod
-    def draw(
-        cls, task: MemberTask, unlabeled: Unlabeled | None, clusters: np.ndarray | None = None
-    ) -> Self | None:
+    def draw(cls, task: MemberTask, unlabeled: Unlabeled | None, side: SideInputs) -> Self | None:
         """None for token ids, mappings and Datasets."""
         rows, generator, scaling = task.rows, task.trainer.generator, task.statistics
         if scaling is None:
@@ -50,7 +49,8 @@ class RowSample:
             others = _scaled(unlabeled.X, chosen, scaling, keep_sparse)
             n_reserved = len(unlabeled.reserved)
         X, y = _scaled(rows.X, index, scaling, keep_sparse), rows.columns["y"][index]
-        units = find_units(X, None if clusters is None else clusters[index], y=y)
+        clusters = None if side.clusters is None else side.clusters[index]
+        units = find_units(X, clusters, y=y, sites=side.sites and side.sites.codes[index])
         return cls(
             X, y, task.n_classes, units, others, n_reserved, index, scaling, draw_seed(generator)
         )

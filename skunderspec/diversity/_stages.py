@@ -53,7 +53,7 @@ def run_stages(
     seen, unlabeled = last.seen if last else np.zeros(0, dtype=np.int64), None
     if side.X_unlabeled is not None:
         unlabeled = Unlabeled.split(side.X_unlabeled, task.trainer.generator, seen)
-    sample = RowSample.draw(task, unlabeled, side.clusters)
+    sample = RowSample.draw(task, unlabeled, side)
     is_searched = last is None or side.sites or last.plan.independence == "reweighting"
     removal = Removal.search(task, sample, side) if sample and is_searched else None
     if last is not None:

@@ -66,7 +66,7 @@ class MemberExampleDisplay:
             One for each row of the ``X_unlabeled`` given to ``diagnose``, in the same order. Only
             those that are drawn are read.
         members : sequence of int, default=None
-            By default the rivals, or all members if there are none.
+            By default those that the diagnosis counts as distinct, or all if there is only one.
         n_rows : int, default=4
             How many to draw for each member and class, up to 12.
         ax : array-like of Axes, default=None

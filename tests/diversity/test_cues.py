@@ -15,7 +15,7 @@ from skunderspec.datasets import make_collages, make_confounded, make_redundant_
 from skunderspec.diversity._cues import _span
 from skunderspec.diversity._cues._search import Finding, _best
 from skunderspec.shortcuts import _ridge
-from skunderspec.shortcuts._recombination import RecombinationModel
+from skunderspec.shortcuts._recombination import RecombinationModel, recombine
 from skunderspec.shortcuts._ridge import Ridge
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -61,6 +61,9 @@ def test_a_weak_cue_is_found_behind_a_shortcut(share_of_shortcut):
     assert fitted.cues_.table["separation"].idxmax() == "recombination"
     assert "2 cues that come apart in the unlabeled rows" in str(fitted.cues_)
 
+    with pytest.warns(UserWarning, match="Nothing singles out a member"):
+        assert fitted.select().members_ == ()  # either cue could be the label's own
+
     report = fitted.diagnose(X_val, y_val, X_unlabeled=X_test)
     assert (report.degree, report.table["gap"][1]) == (2, pytest.approx(0.115, abs=0.04))
     assert fitted.diagnose(X_val, y_val, X_unlabeled=X_test, tolerance=0.05).degree == 1
@@ -83,6 +86,19 @@ def test_the_cues_reach_any_members_in_any_units(kind, monkeypatch):
     module = nn.Linear(40, 1) if kind == "module" else None
     fitted = ensemble(module=module, independence="prediction", learning_rate_init=0.03)
     assert best(fitted.fit(X, y, X_unlabeled=unlabeled), unlabeled, label) > 0.84
+
+
+def test_a_shortcut_that_is_reversed_in_every_unlabeled_row_is_read_as_well():
+    rng = np.random.default_rng(0)
+    y, label = rng.integers(2, size=(2, 1000))
+    X, unlabeled = (
+        embed(rng, y, y, sizes=(1.5, 2.5)),
+        embed(rng, label, 1 - label, sizes=(1.5, 2.5)),
+    )
+    found = recombine(X, y, np.arange(1000), unlabeled[200:], unlabeled[:200], seed=0)
+    first, second = rng.integers(2, size=(2, 2000))
+    shown = found.reader.probabilities(embed(rng, first, second, sizes=(1.5, 2.5))).argmax(axis=2)
+    assert (shown == [second, first]).mean(axis=1).min() > 0.91  # the best possible is 0.933
 
 
 def test_unlabeled_rows_like_the_training_rows_show_no_cues():

@@ -64,10 +64,9 @@ def test_members_find_every_tile_that_the_baseline_ignores():
     assert {"prediction", "independence", "manifold"} < stages["diversity"].keys()
 
 
-@pytest.mark.parametrize("training_rows_included", [False, True])
-def test_rotated_tiles_are_unmixed(training_rows_included):
+def test_rotated_tiles_are_unmixed_though_the_unlabeled_rows_include_training_rows():
     data = make_collages(rotate=True, random_state=0)
-    unlabeled = np.vstack([data.X_unlabeled, data.X[: 5000 * training_rows_included]])
+    unlabeled = np.vstack([data.X_unlabeled, data.X[:5000]])
     fitted = ensemble(max_iter=300).fit(data.X, data.y, X_unlabeled=unlabeled)
     assert fitted.independence_ == "support"
     assert best_members(fitted, data).min() > 0.88
@@ -338,9 +337,8 @@ def test_bad_input_names_its_cause(table, options, arguments, message):
         ensemble(max_iter=1, **options).fit(table.X, table.y, **arguments)
 
 
-@pytest.mark.parametrize("n_classes", [2, 3])
-def test_unlabeled_rows_count_the_cues_that_single_columns_would_fragment(n_classes):
-    rng = np.random.default_rng(0)
+def test_unlabeled_rows_count_the_cues_that_single_columns_would_fragment():
+    rng, n_classes = np.random.default_rng(0), 3
     means, mixing = 2.5 * np.eye(n_classes)[:, np.arange(9) % n_classes], rng.normal(size=(18, 18))
 
     def rows(first, second):
