@@ -198,6 +198,8 @@ def test_torchs_default_device_changes_nothing(gpu, case):
 
 @each([case for case in cases.EVERY if case not in cases.NETWORKS])
 def test_estimators_without_a_network_take_gpu_tensors(gpu, case):
+    if case is cases.ADAPTED:
+        case = Case(case.name, {"estimator": case.settings["estimator"].fit(X, Y)})
     placed = [torch.tensor(values, device=gpu) for values in (X, Y, SITES)]
     found = fitted_output(case.make(), *placed, sample_weight=torch.ones(len(Y), device=gpu))
     assert_allclose(found, fitted_output(case.make(), X, Y, SITES, sample_weight=np.ones(len(Y))))
