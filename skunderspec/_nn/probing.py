@@ -16,12 +16,6 @@ from skunderspec._nn.mlp import to_numpy
 from skunderspec._nn.module_inputs import Input, tensors_of
 from skunderspec._nn.user_modules import module_dtype, run_module, set_training
 
-# Activations of one batch, and of one pass through the module, which take 4 bytes each and are
-# kept for the backward pass.
-_BATCH_CELLS, _PASS_CELLS = 2**25, 2**27
-MIN_BATCH_SIZE = 32
-# Fine-tuning is known to work near 1e-4 for 20 million weights, and near 2e-5 for 110 million.
-_RATE_TIMES_WEIGHTS, _MIN_RATE = 2e3, 2e-5
 _SQUASHING = ("sigmoid", "softmax", "special_expit")
 
 
@@ -45,20 +39,6 @@ def activations_per_row(module: nn.Module, x: Input) -> int:
                 hooks.enter_context(layer.register_forward_hook(count))
         run_module(module, x)
     return max(1, sum(sizes) // len(tensors_of(x)[0]))
-
-
-def rows_per_batch(activations: int) -> int:
-    return max(MIN_BATCH_SIZE, _BATCH_CELLS // activations)
-
-
-def rows_per_pass(activations: int) -> int:
-    return max(1, _PASS_CELLS // activations)
-
-
-def rate_for(module: nn.Module, small_rate: float) -> float:
-    """``small_rate``, lowered for a module with millions of weights to train."""
-    n_weights = sum(weight.numel() for weight in trainable(module))
-    return min(small_rate, max(_MIN_RATE, _RATE_TIMES_WEIGHTS / max(1, n_weights)))
 
 
 def widest_input(module: nn.Module) -> int:
@@ -120,6 +100,3 @@ def refuse_squashed(module: nn.Module, x: Input) -> None:
             f"module ends in a {layer}, but its outputs are read as logits. Remove the {layer}: "
             "predict_proba applies it for you."
         )
-
-
-warn_if_squashed = refuse_squashed

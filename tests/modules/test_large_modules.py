@@ -5,7 +5,9 @@ import torch
 from skorch.callbacks import Callback
 from torch import nn
 
-from skunderspec._nn import probing
+from skunderspec._nn import schedule
+from skunderspec._nn.batching import Rows
+from skunderspec._nn.settings import Settings
 from skunderspec.invariance._forward import Forward
 from tests import cases
 from tests.cases import Case, each, fit, site_data
@@ -63,8 +65,8 @@ def test_batch_normalisation_does_not_depend_on_the_chunks():
 
 @pytest.mark.parametrize(("weight", "n_rows"), [(0, 30), (1, 96)])
 def test_a_costly_module_gets_small_batches_and_one_pass(weight, n_rows, monkeypatch):
-    monkeypatch.setattr(probing, "_BATCH_CELLS", 100)
-    monkeypatch.setattr(probing, "_PASS_CELLS", 400)
+    monkeypatch.setattr(schedule, "_BATCH_CELLS", 100)
+    monkeypatch.setattr(schedule, "_PASS_CELLS", 400)
     passes = []
 
     class Sizes(Callback):
@@ -84,7 +86,7 @@ def test_a_costly_module_gets_small_batches_and_one_pass(weight, n_rows, monkeyp
 def test_an_ensemble_keeps_the_weights_of_a_costly_module_that_no_row_uses(
     alpha, kept, monkeypatch
 ):
-    monkeypatch.setattr(probing, "_BATCH_CELLS", 100)
+    monkeypatch.setattr(schedule, "_BATCH_CELLS", 100)
     module = nn.Sequential(nn.Embedding(3, 4), nn.Flatten(), nn.Linear(24, 1))
     tokens = (X > 0).astype(int)
     settings = {"module": module, "alpha": alpha, "independence": "auto"}
@@ -97,6 +99,8 @@ def test_an_ensemble_keeps_the_weights_of_a_costly_module_that_no_row_uses(
     [(10**6, False, 1e-3), (2 * 10**7, False, 1e-4), (10**9, False, 2e-5), (10**9, True, 1e-3)],
 )
 def test_the_rate_follows_the_number_of_trainable_weights(n_weights, frozen, rate):
-    body = nn.Linear(1000, n_weights // 1000, bias=False, device="meta").requires_grad_(not frozen)
-    module = nn.Sequential(body, nn.Linear(2, 1))
-    assert probing.rate_for(module, 1e-3) == pytest.approx(rate, rel=1e-3)
+    module = network().float()
+    module.unused = nn.Parameter(torch.empty(n_weights, device="meta"), requires_grad=not frozen)
+    usual = schedule.Schedule(batch_size=64, max_iter=1, learning_rate_init=1e-3, alpha=0)
+    limited = usual.limited_by(module, Rows(X, Y.nonzero()[0]), Settings())
+    assert limited.learning_rate_init == pytest.approx(rate, rel=1e-3)
