@@ -126,10 +126,14 @@ def mean_auc(model: Any, X: Any, y: np.ndarray) -> float:
     return np.mean([roc_auc_score(y == label, p) for label, p in columns if (y == label).any()])
 
 
-def real_data(n_runs: int) -> Iterator[Record]:
+def real_data(
+    n_runs: int, names: tuple[str, ...] = ENVIRONMENT_SETS + FURTHER_SETS
+) -> Iterator[Record]:
     """Each run has its own seed, and leaves out another site that has several classes."""
-    for name in (*ENVIRONMENT_SETS, *FURTHER_SETS):
+    for name in names:
         table, y, sites, preprocessor = load_environments(name)
+        if name == "weather_aus":  # which would become thousands of columns
+            table = table.drop(columns="Date", errors="ignore")
         patients, candidates = load_clusters(name), pd.Series(y).groupby(sites).nunique()
         order = np.random.default_rng(FIRST_SEED).permutation(candidates.index[candidates > 1])
         for seed, site in enumerate(order[:n_runs], FIRST_SEED):

@@ -99,8 +99,9 @@ def split_in_halves(method: CLOvE, trainer: Trainer, problem: Problem) -> list[C
     if not folds or min(len(np.unique(codes[seen])) for seen, _ in folds) < 2:
         return []
 
-    settings, largest = trainer.settings, min(np.bincount(codes[seen]).max() for seen, _ in folds)
-    if problem.validation is None and largest * settings.validation_fraction < 1:
+    settings, codes_of_units = trainer.settings, codes[np.unique(units, return_index=True)[1]]
+    most_units = np.bincount(codes_of_units).max() // 2 - 1  # that a half has in one environment
+    if problem.validation is None and most_units * settings.validation_fraction < 1:
         settings = replace(settings, early_stopping=False)
     if settings.alpha != "auto":  # as strong for each row as in the final fit
         settings = replace(settings, alpha=settings.alpha / 2)

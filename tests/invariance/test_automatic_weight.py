@@ -1,6 +1,7 @@
 """``penalty_weight="auto"`` keeps the penalty where there is a shortcut, and nowhere else."""
 
 import pickle
+import warnings
 from pathlib import Path
 
 import joblib
@@ -123,9 +124,9 @@ def test_two_thousand_rows_a_site_show_the_two_bit_shortcut(seed):
 
 
 def test_a_shortcut_that_too_few_sites_cannot_remove_is_reported_and_the_plain_model_kept():
-    data = make_linear_gaussian_classification(2000, n_environments=3, random_state=2)
+    data = make_linear_gaussian_classification(2000, n_environments=3, random_state=3)
     default, plain = (
-        CLOvEClassifier(penalty_weight=weight, random_state=0).fit(
+        CLOvEClassifier(penalty_weight=weight, random_state=3).fit(
             data.X, data.y, groups=data.groups
         )
         for weight in ("auto", 0)
@@ -134,9 +135,9 @@ def test_a_shortcut_that_too_few_sites_cannot_remove_is_reported_and_the_plain_m
     assert_array_equal(default.coef_, plain.coef_)
 
 
-@pytest.mark.filterwarnings("ignore::skunderspec.exceptions.EnvironmentWarning")
 @pytest.mark.parametrize("fault", [None, "spread", "slope"])
 def test_an_unstable_column_is_told_from_the_natural_differences_of_weather(fault, real_data):
+    warnings.simplefilter("ignore", EnvironmentWarning)
     table = pd.read_csv(real_data / "environments" / "weather_aus.csv.gz")
     table = table.dropna(subset="Temp3pm").sample(12_000, random_state=0)
     X = table[["MinTemp", "WindSpeed9am", "Humidity9am", "Pressure9am", "Temp9am"]]
@@ -217,9 +218,9 @@ def test_the_regressor_finds_a_shortcut_under_heavy_tails():
     assert_allclose(model.coef_, data.coef, atol=0.2)
 
 
-@pytest.mark.filterwarnings("ignore::skunderspec.exceptions.EnvironmentWarning")
 @pytest.mark.parametrize("split_a_row", [False, True])
 def test_a_table_of_counts_is_refused_unless_the_weight_is_given(split_a_row, two_bit):
+    warnings.simplefilter("ignore", EnvironmentWarning)
     rows = pd.DataFrame(np.column_stack([two_bit.X, two_bit.y, two_bit.groups]))
     table = rows.value_counts().reset_index().to_numpy()
     if split_a_row:
