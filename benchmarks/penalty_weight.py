@@ -45,7 +45,7 @@ def outcome(model: Any) -> Record:
 
 def small_tasks() -> Iterator[Record]:
     for name, make_data in SMALL_TASKS.items():
-        for seed in range(FIRST_SEED, FIRST_SEED + 10):
+        for seed in range(200, 210):
             data = make_data(random_state=seed)
             model = CLOvEClassifier(random_state=seed).fit(data.X, data.y, groups=data.groups)
             plain = LogisticRegression().fit(data.X, data.y)

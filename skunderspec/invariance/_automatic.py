@@ -101,7 +101,9 @@ def _look_for_shortcut(
 def _attempts(
     half: Half, calibration_differs: bool, names: np.ndarray | None
 ) -> Iterator[tuple[str, Callable[[Half], Trial | None]]]:
-    """The ways to remove a shortcut, in the order in which they are tried."""
+    """The ways to remove a shortcut, in order. Only the penalty needs any more training."""
+    # With enough environments to show every direction, this is more exact than the penalty.
+    yield "without unstable directions", Half.without_directions
     if calibration_differs:
         # Balancing is right where a prevalence differs by itself, and wrong where X explains it.
         for balanced in [True, False] if prevalence_differs(half.problem.rows) else [False]:
@@ -110,12 +112,9 @@ def _attempts(
                 name,
                 partial(Half.penalised, name=name, remedy=Remedy(None, balanced, refit=True)),
             )
-    # These need no training, so they are worth trying even where a weak test saw nothing.
-    if half.linear is not None:
-        yield "without unstable directions", Half.without_directions
-        for column in half.linear.main_columns():
-            label = column if names is None else names[column]
-            yield f"without column {label}", partial(Half.without_column, column=column)
+    for column in half.linear.main_columns() if half.linear else ():
+        label = column if names is None else names[column]
+        yield f"without column {label}", partial(Half.without_column, column=column)
 
 
 class _Verdict(NamedTuple):

@@ -261,7 +261,7 @@ def test_the_names_of_the_environments_change_nothing(two_bit):
     pd.testing.assert_frame_equal(first, second, rtol=1e-2)
 
 
-def test_the_refit_undoes_the_noise_that_many_environments_add():
+def test_unused_directions_avoid_the_noise_that_many_environments_add_to_the_penalty():
     data = make_linear_gaussian_classification(2500, spread=1.0, random_state=0)
     errors = [
         np.linalg.norm(model.fit(data.X, data.y, groups=data.groups).coef_ - data.coef)
