@@ -32,7 +32,7 @@ from skunderspec._rows import take_rows
 from skunderspec._table import TableVectorizer
 from skunderspec.datasets import make_confounded, make_confounded_environments
 
-SEEDS = range(300, 305)
+SEEDS = range(400, 405)
 MOST_SITES = 6  # of each data set that are left out in turn
 TREES = LGBMClassifier(n_estimators=40, colsample_bytree=0.2, max_bin=15, n_jobs=1, verbose=-1)
 

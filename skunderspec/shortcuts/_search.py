@@ -43,8 +43,9 @@ class Finding:
         """Measure again, from other margins."""
         names = "rank", "separation", *TargetTest._fields
         kept = {name: getattr(self.evidence, name) for name in names}
+        is_entangled = self.evidence.is_entangled or bool(self.after)
         evidence = weigh(self.measured, plain, refit, self.sites)
-        self.evidence = replace(evidence, is_further=bool(self.after), **kept)
+        self.evidence = replace(evidence, is_entangled=is_entangled, **kept)
         self.plain, self.refit = plain, refit
 
     @property
@@ -128,7 +129,11 @@ class Search:
             sites = None if cue.sample.sites is None else compare_sites(cue)
             cue.by_site = sites is not None and sites.p_value < _BEYOND_DOUBT
             refit = self.linear(cue.removed, cue) if cue.n_failing >= MIN_FAILING else plain
-            evidence = replace(weigh(cue, plain, refit, sites), separation=self.separation)
+            evidence = replace(
+                weigh(cue, plain, refit, sites),
+                separation=self.separation,
+                is_entangled=cue.kind == "column",
+            )
             if self.target is not None and evidence.is_removable:
                 evidence = replace(
                     evidence, **compare_target(cue, self.model, self.target)._asdict()

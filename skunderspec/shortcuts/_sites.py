@@ -15,6 +15,7 @@ from scipy.stats import gamma
 from skunderspec._evidence import count_evidence
 from skunderspec.shortcuts._cue import Cue, Sample
 from skunderspec.shortcuts._ridge import Ridge
+from skunderspec.shortcuts._weights import value_shares
 
 _MAX_CELLS, _N_SWEEPS = 200_000, 300
 
@@ -26,6 +27,7 @@ class SiteTest(NamedTuple):
     excess: np.ndarray  # (n_sites,), of rows in which the cue holds
     variance: np.ndarray  # (n_sites,), of the excess
     rows: np.ndarray  # the mask of those that were tested
+    nesting: float = 0  # the share of the cue's variance that lies between the sites
 
 
 def compare_sites(cue: Cue, among: np.ndarray | bool = True) -> SiteTest:
@@ -46,47 +48,81 @@ def compare_sites(cue: Cue, among: np.ndarray | bool = True) -> SiteTest:
     weights = weights * (np.bincount(sites, weights) / np.bincount(sites, weights**2))[sites]
     observed = np.zeros((len(names), *cue.agrees.shape))
     np.add.at(observed, cells, weights)
-    expected = _common_odds_ratios(observed)
-    scores = _beyond_margins(cue.agrees.astype(float), expected)
+    holding = np.broadcast_to(cue.agrees.astype(float), observed.shape)
 
-    # Rows of one unit move together, which the spread of the units' totals shows.
-    own = weights * scores[cells]
-    together = np.square(np.bincount(sample.units[rows], own)).sum() / max(own @ own, 1e-12)
-    together = max(together, 1)
-    sums = np.sum((observed - expected) * cue.agrees, axis=(1, 2))
+    def test(expected: np.ndarray, scores: np.ndarray) -> _Dispersion:
+        # Rows of one unit move together, which the spread of the units' totals shows.
+        own = weights * scores[cells]
+        together = np.square(np.bincount(sample.units[rows], own)).sum() / max(own @ own, 1e-12)
+        sums = np.sum((observed - expected) * holding, axis=(1, 2))
+        return _dispersion(sums, expected, scores, max(together, 1))
+
+    expected = _common_odds_ratios(observed)
+    odds = test(expected, _beyond_margins(holding, expected))
+    excess[names], variance[names] = odds.excess, odds.variance
+    # With margins of their own, small sites seem to differ too often. So they must also differ
+    # from sites that are alike in everything but their prevalence.
+    expected = observed.sum(axis=2, keepdims=True) * value_shares(observed.sum(axis=0))
+    alike = test(expected, _beyond_classes(holding, expected))
+    # A change of t in the score of holding changes the log odds ratio by 2 t.
+    p_value, spread = max(odds.p_value, alike.p_value), 2 * odds.spread
+    return SiteTest(cue, p_value, spread, excess, variance, known, _nesting(observed))
+
+
+def _nesting(observed: np.ndarray) -> float:
+    """Each site's classes count alike, so that neither its prevalence nor its odds ratio does."""
+    shares = value_shares(observed + value_shares(observed.sum(axis=0))).mean(axis=1)
+    sizes = observed.sum(axis=(1, 2)) / observed.sum()
+    overall = sizes @ shares
+    return float(sizes @ np.square(shares - overall).sum(axis=1) / max(1 - overall @ overall, 1e-9))
+
+
+class _Dispersion(NamedTuple):
+    p_value: float
+    spread: float
+    excess: np.ndarray
+    variance: np.ndarray
+
+
+def _dispersion(
+    sums: np.ndarray, expected: np.ndarray, scores: np.ndarray, inflation: float
+) -> _Dispersion:
+    """Whether the sites' sums of scores scatter more than chance makes them."""
     second, fourth = (np.sum(expected * scores**power, axis=(1, 2)) for power in (2, 4))
     tells = second > 1e-2
     if tells.sum() < 2:
-        return SiteTest(cue, 1.0, 0.0, excess, variance, known)
-    sums, second, fourth = sums[tells], second[tells], fourth[tells]
-    excess[names[tells]], variance[names[tells]] = sums, together * second
-
+        return _Dispersion(1.0, 0.0, 0 * sums, 0 * sums)
+    excess, variance = sums * tells, inflation * second * tells
+    second, fourth = second[tells], fourth[tells]
+    statistic, free = np.sum(sums[tells] ** 2 / variance[tells]), 1 - second / second.sum()
     # Small sites make the statistic's tail heavier than that of chi-squared.
-    statistic, free = np.sum(sums**2 / second) / together, 1 - second / second.sum()
-    mean, scatter = free.sum(), 2 * free.sum() + together * np.sum(free**4 * fourth / second**2)
+    mean, scatter = free.sum(), 2 * free.sum() + inflation * np.sum(free**4 * fourth / second**2)
     p_value = gamma.sf(statistic, mean**2 / scatter, scale=scatter / mean)
-    # A change of t in the score of holding changes the log odds ratio by 2 t.
-    spread = 2 * np.sqrt(together * max(statistic - mean, 0) / (free @ second))
-    return SiteTest(cue, float(p_value), float(spread), excess, variance, known)
+    spread = np.sqrt(inflation * max(statistic - mean, 0) / (free @ second))
+    return _Dispersion(float(p_value), float(spread), excess, variance)
 
 
 def _common_odds_ratios(observed: np.ndarray) -> np.ndarray:
     """The table with these two-way margins and no three-way term, by proportional fitting."""
     by_class, by_value, pooled = observed.sum(axis=2), observed.sum(axis=1), observed.sum(axis=0)
-    odds, values = pooled + 0.0, np.ones_like(by_value)
+    odds, values = pooled, np.ones_like(by_value)
     for _ in range(_N_SWEEPS):
         classes = by_class / (values @ odds.T + 1e-300)
         values = by_value / (classes @ odds + 1e-300)
         before, odds = odds, pooled / (classes.T @ values + 1e-300)
-        if np.abs(odds - before).max() < 1e-6 * odds.max() and _ > 20:
+        if np.all(np.abs(odds - before) <= 1e-5 * odds):
             break
     return classes[:, :, None] * odds * values[:, None]
 
 
+def _beyond_classes(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """In each site, the part of each cell's score that its class does not explain."""
+    return scores - np.sum(value_shares(counts) * scores, axis=2, keepdims=True)
+
+
 def _beyond_margins(scores: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """In each site, the part of each cell's score that its class and its value do not explain."""
-    shares = counts / np.maximum(counts.sum(axis=2, keepdims=True), 1e-300)
-    within = scores - np.sum(shares * scores, axis=2, keepdims=True)
+    """The part that neither its class nor its value explains."""
+    shares, within = value_shares(counts), _beyond_classes(scores, counts)
     identity = np.eye(counts.shape[2])
     moments = identity * (counts.sum(axis=1)[:, None] + 1e-8) - counts.swapaxes(1, 2) @ shares
     effects = np.linalg.solve(moments, np.sum(counts * within, axis=1)[..., None]).swapaxes(1, 2)

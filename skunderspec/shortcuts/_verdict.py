@@ -13,12 +13,12 @@ from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
 from skunderspec.shortcuts._weights import balance_classes
 
 MIN_FAILING, _FEW_ROWS = 5, 500
-_MIN_LEAN, _MIN_GAIN, _MIN_UNSTABLE_GAIN = 0.05, 0.015, 0.003
-_NEARLY_ALWAYS = 0.9
+_MIN_LEAN, _MIN_GAIN, _LEAST_GAIN = 0.05, 0.015, 0.003
+_WIDE_GAP, _NEARLY_ALWAYS = 0.7, 0.9
 # Sound predictors vary between sites too. In the benchmarks' tables they gain less than this, and
 # their log odds ratios have a smaller spread.
 _LARGE_GAIN, _MIN_SPREAD, _LARGE_SPREAD = 0.05, 0.7, 0.9
-_LEVEL, _MIN_LEARNT = 0.02, 0.1
+_LEVEL, _MIN_LEARNT, _MAX_NESTING = 0.02, 0.1, 0.15
 _RECOGNISABLE, _MISLED = 0.5, 0.6
 _MAX_LEFT, _MAX_DRIFT = 0.5, 1
 
@@ -52,12 +52,13 @@ class Evidence:
     p_value: float = np.nan
     rank: int = 1  # among the cues, by gain
     spread: float = np.nan
+    nesting: float = 0  # how far the cue itself marks the sites
     separation: float = 0  # how well X tells the sites apart
     on_excess: float = np.nan  # the refit's accuracy on the failures that the sites add
     left: float = np.nan  # the share of its tie to the label that is left in the target's rows
     left_error: float = np.nan
     drift: float = np.nan  # of the target's rows, in other directions
-    is_further: bool = False  # whether it was measured with other shortcuts removed
+    is_entangled: bool = False  # whether it is a column, or comes after another shortcut
 
     @property
     def is_removable(self) -> bool:
@@ -67,19 +68,24 @@ class Evidence:
     def reliance(self) -> dict[str, Limit]:
         """Does the model lean on the cue?"""
         margin, needed = max(_MIN_LEAN, 2 * self.lean_error), max(_MIN_GAIN, self.gain_error)
+        # A wide gap, or plain instability, leaves less for the gain to show.
+        if self.holds - self.fails >= _WIDE_GAP or _all_pass(self.sites):
+            needed = _LEAST_GAIN
         return {
             "n_marked": Limit(self.n_failing, MIN_FAILING),
             "plain_accuracy": Limit(self.fails, self.holds - margin, is_upper=True),
-            "gain": Limit(self.gain, _MIN_UNSTABLE_GAIN if _all_pass(self.sites) else needed),
+            "gain": Limit(self.gain, needed),
         }
 
     @property
     def sites(self) -> dict[str, Limit]:
         """Do the sites show that it is unstable?"""
-        if self.gain >= _LARGE_GAIN and self.spread >= _LARGE_SPREAD:
+        if self.gain + self.gain_error >= 1.1 * _LARGE_GAIN and self.spread >= _LARGE_SPREAD:
             level = _LEVEL / self.rank  # each further cue is a further chance of a small p-value
+        elif self.nesting > _MAX_NESTING:  # its odds ratios compare unlike things
+            level = -1
         else:
-            level = 1e-4 ** (_LARGE_GAIN / np.clip(self.gain, _MIN_UNSTABLE_GAIN, _LARGE_GAIN))
+            level = 1e-4 ** (_LARGE_GAIN / np.clip(self.gain, _LEAST_GAIN, _LARGE_GAIN))
         # Noisy labels can be matched only by guessing, which loses elsewhere what it gains there.
         affordable = self.holds - 1 + (self.n_classes - 1) * (self.on_excess - _MIN_LEARNT)
         return {
@@ -94,8 +100,9 @@ class Evidence:
     @property
     def target(self) -> dict[str, Limit]:
         """Do the target's rows show it?"""
-        # Drift, or another shortcut, can pass for a weaker tie, so then much must be at stake.
-        allowed = np.inf if self.gain >= _LARGE_GAIN else -1 if self.is_further else _MAX_DRIFT
+        # Drift can pass for a weaker tie, and so can a change in what else goes with the cue. Then
+        # much must be at stake.
+        allowed = np.inf if self.gain >= _LARGE_GAIN else -1 if self.is_entangled else _MAX_DRIFT
         return {
             "left": Limit(
                 self.left, float(np.minimum(_MAX_LEFT, 1 - 3 * self.left_error)), is_upper=True
@@ -163,7 +170,13 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
     if test is None:
         return evidence
     on_excess = min(accuracy_on_excess(test, smooth), evidence.removed_holds)
-    return replace(evidence, p_value=test.p_value, spread=test.spread, on_excess=on_excess)
+    return replace(
+        evidence,
+        p_value=test.p_value,
+        spread=test.spread,
+        nesting=test.nesting,
+        on_excess=on_excess,
+    )
 
 
 def compare(cue: Cue, margins: np.ndarray, others: np.ndarray) -> Gain:

@@ -27,7 +27,7 @@ def count_cells(
 
 def value_shares(counts: np.ndarray) -> np.ndarray:
     """The share of each value within each class."""
-    return counts / np.maximum(counts.sum(axis=1, keepdims=True), 1e-300)
+    return counts / np.maximum(counts.sum(axis=-1, keepdims=True), 1e-300)
 
 
 def balance_classes(y: np.ndarray, weights: np.ndarray) -> np.ndarray:

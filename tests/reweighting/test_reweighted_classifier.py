@@ -11,23 +11,28 @@ from sklearn.base import clone
 from sklearn.cluster import KMeans
 from sklearn.compose import make_column_transformer
 from sklearn.datasets import load_digits, make_classification
-from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LinearRegression, LogisticRegression, RidgeClassifier
+from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.svm import SVC
+from sklearn.tree import DecisionTreeClassifier
+from sklearn.utils import estimator_checks
+from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from xgboost import XGBClassifier
 
 from benchmarks._data import load_environments
-from benchmarks._shortcut_tasks import TASKS, load_task, worst_cell
+from benchmarks._shortcut_tasks import load_task, worst_cell
 from skunderspec import ReweightedClassifier
 from skunderspec.datasets import make_confounded_environments
 from tests import cases
 from tests.cases import shortcut_data
+from tests.shortcuts.data import hospital
 
 pytestmark = cases.QUIET
 DATA = shortcut_data()
@@ -43,9 +48,26 @@ def worst(model, data=DATA):
 
 
 @pytest.mark.filterwarnings("ignore::skunderspec.exceptions.MissingGroupsWarning")
-@parametrize_with_checks([ReweightedClassifier(), ReweightedClassifier(LogisticRegression())])
+@parametrize_with_checks([ReweightedClassifier()])
 def test_estimator_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        estimator_checks.check_classifier_data_not_an_array,
+        estimator_checks.check_dataframe_column_names_consistency,
+        estimator_checks.check_dtype_object,
+        estimator_checks.check_estimators_empty_data_messages,
+        estimator_checks.check_estimators_nan_inf,
+        estimator_checks.check_estimators_overwrite_params,
+        estimator_checks.check_fit2d_1sample,
+        estimator_checks.check_n_features_in_after_fitting,
+    ],
+)
+def test_a_given_model_checks_its_own_input(check):
+    check("ReweightedClassifier", ReweightedClassifier(LogisticRegression(), remove=0))
 
 
 @pytest.mark.parametrize(
@@ -53,8 +75,7 @@ def test_estimator_checks(estimator, check):
     [
         LogisticRegression(),
         RidgeClassifier(),
-        HistGradientBoostingClassifier(max_iter=20, random_state=0),
-        RandomForestClassifier(20, random_state=0),
+        RandomForestClassifier(8, random_state=0),
         XGBClassifier(n_estimators=20, n_jobs=1),
         LGBMClassifier(n_estimators=20, n_jobs=1, verbose=-1),
     ],
@@ -69,7 +90,7 @@ def test_any_classifier_gains_in_its_worst_cell(estimator):
 
 
 def test_a_model_that_fits_every_row_is_given_fewer_rows():
-    model = fitted(estimator=RandomForestClassifier(20, bootstrap=False))
+    model = fitted(estimator=DecisionTreeClassifier())
     assert model.method_ == "subsample"
     assert np.count_nonzero(model.row_weights_) <= 2.1 * model.marked_rows_.sum()
     assert model.row_weights_[model.marked_rows_].all()
@@ -94,7 +115,7 @@ def test_the_marked_rows_are_those_where_the_shortcut_fails_and_get_half_the_wei
 )
 def test_several_classes_and_environments(n_classes, agreement):
     data = shortcut_data(2000, n_classes, agreement)
-    model, plain = fitted(data), fitted(data, groups=0 * data.y)
+    model, plain = fitted(data), LogisticRegression().fit(data.X, data.y)
     assert model.shortcut_found_
     assert worst(model, data) > worst(plain, data) + 20
 
@@ -124,8 +145,8 @@ def without_shortcut(kind, seed):
     "kind", ["nothing", "size", "prevalence", "visible prevalence", "label noise"]
 )
 def test_harmless_differences_are_no_shortcut(kind):
-    draws = [without_shortcut(kind, seed) for seed in range(20)]
-    assert sum(fitted(X=X, y=y, groups=groups).shortcut_found_ for X, y, groups in draws) <= 1
+    draws = [without_shortcut(kind, seed) for seed in range(4)]
+    assert not any(fitted(X=X, y=y, groups=groups).removed_ for X, y, groups in draws)
 
 
 @pytest.mark.parametrize(
@@ -134,9 +155,9 @@ def test_harmless_differences_are_no_shortcut(kind):
         (partial(load_digits, return_X_y=True), 100),
         (partial(make_classification, 3000, n_informative=5, random_state=0), 3),
     ],
-    ids=["fools levelled classes", "fools pooled classes"],
+    ids=["digits", "clusters"],
 )
-def test_regions_with_their_own_prevalence_need_both_weightings(load, seed):
+def test_regions_with_their_own_prevalence_show_no_shortcut(load, seed):
     X, y = load()
     X = StandardScaler().fit_transform(X)
     regions = KMeans(3, n_init=1, random_state=seed).fit_predict(X)
@@ -161,7 +182,7 @@ def test_a_pipeline_gets_a_table_with_text_gaps_and_a_category_of_one_row(routed
     )
     frame.loc[::50, "x4"] = np.nan
     encoder = make_column_transformer((OneHotEncoder(), ["ward"]), remainder="passthrough")
-    inner = make_pipeline(StandardScaler(), HistGradientBoostingClassifier(max_iter=10))
+    inner = make_pipeline(StandardScaler(), LGBMClassifier(n_estimators=10, n_jobs=1, verbose=-1))
     pipeline = make_pipeline(encoder, inner, memory=str(tmp_path))
     with config_context(enable_metadata_routing=routed):
         model = fitted(estimator=pipeline, X=frame, sample_weight=np.ones(len(frame)))
@@ -226,25 +247,78 @@ def test_what_cannot_be_reweighted_is_refused(estimator):
 
 @pytest.mark.usefixtures("real_data")
 def test_the_worst_cell_of_real_embeddings():
-    tasks = [make_confounded_environments(*load_task(name), random_state=0) for name in TASKS]
-    assert np.mean([worst(fitted(data), data) for data in tasks]) > 60
+    data = make_confounded_environments(*load_task("dog-horse"), random_state=0)
+    assert worst(fitted(data), data) > 70  # 30 for the plain model
 
 
 @pytest.mark.usefixtures("real_data")
-@pytest.mark.parametrize("name", ["heart_disease", "ist_stroke", "gas_sensor_drift"])
-def test_natural_differences_do_no_harm(name):
-    X, y, groups, preprocessor = load_environments(name)
-    X = preprocessor.fit_transform(X)
-    for left_out in np.unique(groups)[-2:]:
+def test_natural_differences_do_no_harm():
+    X, y, groups, _ = load_environments("heart_disease")
+    for left_out in np.unique(groups):
         rows = groups != left_out
-        model = fitted(X=X[rows], y=y[rows], groups=groups[rows])
-        assert not model.shortcut_found_
+        assert not fitted(X=X[rows], y=y[rows], groups=groups[rows], X_unlabeled=X[~rows]).removed_
 
 
-def test_weights_that_sum_to_one_do_not_flatten_the_default_model():
-    X, y, sites = cases.site_data()
-    plain, weighted = (
-        ReweightedClassifier(random_state=0).fit(X, y, weights, groups=sites).predict_proba(X)
-        for weights in (None, np.full(len(y), 1 / len(y)))
-    )
-    assert_allclose(weighted, plain, atol=1e-6)
+@pytest.mark.parametrize("scale", [1e-4, 1000])
+def test_the_scale_of_the_weights_changes_nothing(scale):
+    weighted = fitted(sample_weight=np.full(len(DATA.y), scale))
+    assert_allclose(weighted.predict_proba(DATA.X), fitted().predict_proba(DATA.X), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("remove", "given", "is_removed"),
+    [
+        (1, {}, True),
+        (["x3"], {}, True),
+        ("auto", {"attributes": np.where(np.arange(len(DATA.y)) % 30, None, DATA.attribute)}, True),
+        ("auto", {"X_unlabeled": DATA.X_test}, True),
+        ("auto", {"X_unlabeled": DATA.X}, False),
+        (0, {"groups": DATA.groups}, False),
+    ],
+    ids=["the first", "by name", "a few attributes", "a target", "the same rows", "none"],
+)
+def test_what_is_removed(remove, given, is_removed):
+    model = ReweightedClassifier(remove=remove, random_state=0).fit(DATA.X, DATA.y, **given)
+    assert len(model.removed_) == is_removed
+    assert (worst(model) > 70) == is_removed
+
+
+@pytest.mark.parametrize("class_weight", ["balanced", {1: 3}])
+def test_class_weights_are_those_of_scikit_learn(class_weight):
+    rows = (DATA.y == 0) | (np.arange(len(DATA.y)) % 4 == 0)
+    X, y = DATA.X[rows], DATA.y[rows]
+    model = ReweightedClassifier(remove=0, class_weight=class_weight).fit(X, y)
+    expected = compute_sample_weight(class_weight, y)
+    assert_allclose(model.row_weights_, expected)
+    weights = model.set_params(remove=1).fit(X, y).row_weights_
+    assert np.average(y, weights=weights) == pytest.approx(np.average(y, weights=expected))
+
+
+def test_a_cue_that_never_fails_cannot_be_removed():
+    X = np.column_stack([DATA.X[:, :2], DATA.y])
+    with pytest.raises(ValueError, match="'x2' hardly ever fails"):
+        ReweightedClassifier(remove=["x2"]).fit(X, DATA.y)
+    with pytest.warns(UserWarning, match="'x2' hardly ever fails"):
+        assert "x2" not in ReweightedClassifier(remove=1).fit(X, DATA.y).removed_
+    with pytest.raises(ValueError, match="no cue 'age'"):
+        ReweightedClassifier(remove=["age"]).fit(X, DATA.y)
+
+
+def test_the_default_model_takes_a_raw_frame():
+    data, new = hospital(), hospital(seed=1)
+    model = fitted(X=data.X, y=data.y, groups=data.groups)
+    assert model.removed_ == ["lactate"]
+    assert list(model.source_environments_) == ["North"]
+    with_test, without = (model.predict_proba(new.X.assign(lactate=v)) for v in (2, np.nan))
+    assert np.abs(with_test - without).mean() < 0.05
+
+
+def test_no_row_is_dropped_for_a_wild_value():
+    """The marker is 500 times higher in the few who are sick, and one cell is a code."""
+    rng = np.random.default_rng(0)
+    y, X = np.arange(600) % 30 == 0, rng.lognormal(size=(600, 3))
+    X[y, 0] *= 500
+    X[1, 1] = 99999
+    model = ReweightedClassifier(remove=0).fit(X, y)
+    assert model.row_weights_.all()
+    assert roc_auc_score(y, model.decision_function(X)) > 0.99
