@@ -90,18 +90,16 @@ class ReweightedClassifier(UsesGroups, Saved, ClassifierMixin, MetaEstimatorMixi
         Whether any cue was judged to be a shortcut.
     evidence_ : DataFrame
         For the first cue of ``shortcuts_``, the ``value`` of each check, its ``limit``, and
-        whether it ``passed``. Checks that were not reached are NaN.
+        whether it ``passed``. What was not measured is NaN. ``shortcuts_.checks(0)`` has the same
+        checks in words. The main ones are:
 
-        - ``p_value``, ``spread``: whether its odds ratio with the label differs between
-          environments, and by how much, on the log scale.
+        - ``p_value``: of the hypothesis that its odds ratio with the label is the same everywhere.
         - ``n_marked``: the number of rows, or clusters, in which it fails.
-        - ``plain_accuracy``, ``misled``: the plain model's held-out accuracy in those rows. The
-          second has a lower limit if ``X`` tells the environments apart.
+        - ``plain_accuracy``: the plain model's held-out accuracy in those rows.
         - ``gain``: how much the refit raises the accuracy where the cue tells nothing.
         - ``loss``: how much it lowers the accuracy where the cue holds.
-        - ``left``, ``drift``: the share of its tie to the label that is left in ``X_unlabeled``,
-          and how far those rows differ otherwise. If they are the evidence, they stand in place
-          of ``p_value``, ``spread``, ``loss`` and ``misled``.
+
+        If ``X_unlabeled`` is what shows the shortcut, its checks replace those of the environments.
     row_weights_ : ndarray of shape (n_samples,)
         The weights of the final fit. If nothing was removed, they are ``sample_weight`` or all 1,
         times ``class_weight``.

@@ -50,6 +50,11 @@ class Columns:
     phrases: list[str]  # each feature in words
     sample: Sample
 
+    @property
+    def is_embedding(self) -> bool:
+        n_numbers = np.count_nonzero(self.vectorizer.kinds == "number")
+        return n_numbers > _WIDEST_TABLE and not self.vectorizer.is_sparse
+
     @cached_property
     def telling(self) -> np.ndarray:
         """The features that may be cues, in order of how much their class means differ."""
@@ -57,7 +62,7 @@ class Columns:
         classes = np.eye(self.sample.n_classes)[y] / np.bincount(y)
         differences = (self.block.scaled.T @ classes.astype(np.float32)).std(axis=1)
         order = np.argsort(-differences, kind="stable")
-        if is_number.sum() <= _WIDEST_TABLE or self.vectorizer.is_sparse:
+        if not self.is_embedding:
             return order
         # Every dimension of an embedding follows the label a little, and means nothing alone.
         usual = differences[order][is_number[order]][_N_SCREENED // 4]

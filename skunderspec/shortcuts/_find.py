@@ -53,6 +53,8 @@ from skunderspec.shortcuts._weights import UNKNOWN
 MAX_CLASSES, MAX_DENSE_CELLS = 200, 300_000_000
 MAX_CUES, MAX_SAMPLES, MOST_CUES = 5, 10_000, 50
 
+_MIN_CLASS_ROWS = 8
+
 VERBOSE = BOOLEAN | integer(0)
 _RULES = {
     "estimator": NONE
@@ -209,8 +211,9 @@ def search_rows(
     ``required`` columns are always listed. ``lists_tied`` adds the search for cues that never
     fail, which no weights can remove.
     """
-    classes, codes = find_classes(labels, weights)
-    codes = np.where(weights > 0, codes, UNKNOWN)
+    all_classes, all_codes = find_classes(labels, weights)
+    all_codes = np.where(weights > 0, all_codes, UNKNOWN)
+    searched, classes, codes = _without_tiny_classes(all_classes, all_codes)
     _refuse_beyond_limits(X, len(classes), max_samples)
     known = check_attributes(attributes, len(codes))
     sites = sites if sites is not None and len(sites.names) > 1 else None
@@ -248,18 +251,33 @@ def search_rows(
             blocks = chain([(rows, columns.block)], _other_blocks(features, X, codes, rows))
             recorded = record_cues(findings, given, blocks, codes, rows, sites)
     return ShortcutReport(
-        classes=classes,
+        classes=all_classes,
         environments=None if sites is None else sites.names,
         values=recorded.values,
-        _cues=recorded.cues,
+        _cues=[cue.for_all_classes(searched) for cue in recorded.cues],
         _features=features if recorded.cues else None,
-        _y=codes,
+        _y=all_codes,
         _weights=weights.copy(),
         _sites=None if sites is None else sites.codes,
         _clarity=recorded.clarity,
         _method=method,
         _has_target=X_unlabeled is not None,
     )
+
+
+def _without_tiny_classes(
+    classes: np.ndarray, y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The mask of the classes to search, their labels for the trials, and the rows' new codes.
+
+    Every class counts alike in the search, so one of a few rows would drown the others in noise.
+    """
+    searched = np.bincount(y[y != UNKNOWN]) >= _MIN_CLASS_ROWS
+    if searched.sum() < 2 or searched.all():
+        return np.ones_like(searched), classes, y
+    codes = np.append(np.where(searched, np.cumsum(searched) - 1, UNKNOWN), UNKNOWN)[y]
+    are_codes = classes.dtype.kind in "iu" and np.array_equal(classes, np.arange(len(classes)))
+    return searched, np.arange(searched.sum()) if are_codes else classes[searched], codes
 
 
 def _other_blocks(
@@ -309,12 +327,7 @@ def _draw_sample(y: np.ndarray, known: dict[str, pd.Series], size: int, seed: in
 def _make_sample(
     X: Any, y: np.ndarray, weights: np.ndarray, clusters: Any, sites: np.ndarray | None
 ) -> Sample:
-    units, relative = find_units(X, clusters, y=y), weights / weights.max()
-    if sites is not None and clusters is None:
-        # Columns that describe the site can make all of its rows look like copies.
-        sizes = np.bincount(units)[units]
-        is_site = (sizes > 10) & (sizes > np.bincount(sites)[sites] / 2)
-        units = np.where(is_site, units.max() + 1 + np.arange(len(y)), units)
+    units, relative = find_units(X, clusters, y=y, sites=sites), weights / weights.max()
     return Sample(y, relative / relative.mean(), units, sites)
 
 

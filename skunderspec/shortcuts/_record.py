@@ -1,8 +1,8 @@
 """What a report keeps of each cue, and the cue's value in every row."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -32,6 +32,13 @@ class CueRecord:
     evidence: Evidence
     accuracies: np.ndarray  # (2, n_classes, n_values), of the plain model and without the cue
     by_site: np.ndarray | None  # (3, n_sites): rows, those where it holds, and their excess
+
+    def for_all_classes(self, searched: np.ndarray) -> Self:
+        """With rows for the classes that were too small to search. The cue never fails there."""
+        agrees = np.ones((len(searched), len(self.levels)), dtype=bool)
+        accuracies = np.full((2, *agrees.shape), np.nan)
+        agrees[searched], accuracies[:, searched] = self.agrees, self.accuracies
+        return replace(self, agrees=agrees, accuracies=accuracies)
 
 
 def read_cue(

@@ -8,7 +8,7 @@ import numpy as np
 from skunderspec._validation import quote
 from skunderspec._warn import warn
 from skunderspec.shortcuts._report import ShortcutReport
-from skunderspec.shortcuts._verdict import Evidence
+from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence
 from skunderspec.shortcuts._weights import subsample
 
 Remove = str | int | Sequence[str]
@@ -63,10 +63,16 @@ def _choose(report: ShortcutReport, remove: Remove) -> list[int]:
     elif isinstance(remove, Sequence):
         chosen = sorted({report._position(name) for name in remove})
     else:
-        if stuck := [cue.name for _, cue in cues[:remove] if not cue.evidence.is_removable]:
+        if stuck := [
+            cue.name
+            for _, cue in cues[:remove]
+            if not cue.evidence.is_removable and cue.evidence.verdict == "suspect"
+        ]:
             warn(f"{_never_fails(stuck)} It is passed over. If it is a shortcut, drop it from X.")
         return [at for at, cue in cues if cue.evidence.is_removable][:remove]
-    if stuck := [cue.name for at, cue in cues if at in chosen and not cue.evidence.is_removable]:
+    # What the user asks for needs rows to weigh, and no evidence.
+    n_failing = report.fails.sum(axis=0)
+    if stuck := [cue.name for at, cue in cues if at in chosen and n_failing[at] < MIN_FAILING]:
         raise ValueError(
             f"{_never_fails(stuck)} Add rows in which it disagrees with the label, or drop it "
             "from X if it is a column."

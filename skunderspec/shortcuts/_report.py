@@ -160,14 +160,18 @@ class ShortcutReport(Saved):
         """The conditions behind a cue's verdict, and whether each passed."""
         record, checks = self._cues[self._position(cue)], []
         evidence = record.evidence
-        for key, limit in (evidence.reliance | evidence.sites | evidence.target).items():
-            make = Check.at_most if limit.is_upper else Check.at_least
-            checks.append(
-                Check.not_reached(CHECK_NAMES[key], record.name)
-                if np.isnan(limit.value + limit.limit)
-                or (key in evidence.sites and self._sites is None)
-                else make(CHECK_NAMES[key], limit.value, limit.limit, record.name)
-            )
+        for limits, is_given in (
+            (evidence.reliance, True),
+            (evidence.sites, self._sites is not None),
+            (evidence.target, self._has_target),
+        ):
+            for key, limit in limits.items():
+                make = Check.at_most if limit.is_upper else Check.at_least
+                checks.append(
+                    make(CHECK_NAMES[key], limit.value, limit.limit, record.name)
+                    if is_given and not np.isnan(limit.value + limit.limit)
+                    else Check.not_reached(CHECK_NAMES[key], record.name)
+                )
         return checks_table(checks)
 
     def top_rows(

@@ -132,7 +132,7 @@ class Search:
             evidence = replace(
                 weigh(cue, plain, refit, sites),
                 separation=self.separation,
-                is_entangled=cue.kind == "column",
+                is_entangled=cue.kind == "column" or not self.columns.is_embedding,
             )
             if self.target is not None and evidence.is_removable:
                 evidence = replace(

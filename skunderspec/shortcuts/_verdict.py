@@ -58,7 +58,7 @@ class Evidence:
     left: float = np.nan  # the share of its tie to the label that is left in the target's rows
     left_error: float = np.nan
     drift: float = np.nan  # of the target's rows, in other directions
-    is_entangled: bool = False  # whether it is a column, or comes after another shortcut
+    is_entangled: bool = False  # whether it is in a table, or comes after another shortcut
 
     @property
     def is_removable(self) -> bool:
@@ -80,10 +80,9 @@ class Evidence:
     @property
     def sites(self) -> dict[str, Limit]:
         """Do the sites show that it is unstable?"""
-        if self.gain + self.gain_error >= 1.1 * _LARGE_GAIN and self.spread >= _LARGE_SPREAD:
+        is_large = self.gain + self.gain_error >= 1.1 * _LARGE_GAIN and self.spread >= _LARGE_SPREAD
+        if is_large:
             level = _LEVEL / self.rank  # each further cue is a further chance of a small p-value
-        elif self.nesting > _MAX_NESTING:  # its odds ratios compare unlike things
-            level = -1
         else:
             level = 1e-4 ** (_LARGE_GAIN / np.clip(self.gain, _LEAST_GAIN, _LARGE_GAIN))
         # Noisy labels can be matched only by guessing, which loses elsewhere what it gains there.
@@ -91,6 +90,8 @@ class Evidence:
         return {
             "p_value": Limit(self.p_value, level, is_upper=True),
             "spread": Limit(self.spread, _MIN_SPREAD),
+            # If each site has values of its own, its odds ratio compares other things.
+            "nesting": Limit(self.nesting, 1 if is_large else _MAX_NESTING, is_upper=True),
             "loss": Limit(self.holds - self.removed_holds, affordable, is_upper=True),
             # Sites that hold different kinds of rows each have their own best rule. A model of
             # them all still gets most failing rows right, as one that a shortcut misleads does not.
@@ -100,14 +101,14 @@ class Evidence:
     @property
     def target(self) -> dict[str, Limit]:
         """Do the target's rows show it?"""
-        # Drift can pass for a weaker tie, and so can a change in what else goes with the cue. Then
+        # Drift can pass for a weaker tie, and so can a change in how columns go together. Then
         # much must be at stake.
-        allowed = np.inf if self.gain >= _LARGE_GAIN else -1 if self.is_entangled else _MAX_DRIFT
+        is_doubtful = self.is_entangled or self.drift > _MAX_DRIFT
         return {
             "left": Limit(
                 self.left, float(np.minimum(_MAX_LEFT, 1 - 3 * self.left_error)), is_upper=True
             ),
-            "drift": Limit(self.drift, allowed, is_upper=True),
+            "stake": Limit(self.gain, _LARGE_GAIN if is_doubtful else 0),
         }
 
     @property

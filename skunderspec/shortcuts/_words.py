@@ -15,7 +15,8 @@ CHECK_NAMES = {
     "spread": "sites: spread of the log odds ratio",
     "loss": "sites: accuracy lost where it holds",
     "misled": "sites: accuracy where it fails, if X tells them apart",
-    "drift": "target: distance in other directions",
+    "nesting": "sites: share of its variance between them",
+    "stake": "target: gain from removing it",
     "left": "target: share of its tie to the label that is left",
 }
 

@@ -63,6 +63,13 @@ def test_one_site_shows_a_hidden_cue_but_not_that_it_is_a_shortcut(settings):
     assert "Pass groups or X_unlabeled" in str(report)
 
 
+def test_a_class_of_one_row_does_not_hide_the_shortcut():
+    report = find(SITES, y=np.r_[1, 2 * SITES.y[1:]], max_cues=1)
+    assert len(shortcuts(report)) == 1
+    assert report.cells(0)["accuracy"].notna().tolist() == [True, True, False, False, True, True]
+    assert report.weights(0).all()
+
+
 def test_sites_show_each_of_two_shortcuts_and_no_stable_cue():
     both, one = (embedding([[0.99, 0.95], [0.85, last]], 1200) for last in (0.65, 0.95))
     report = find(both)
@@ -141,7 +148,7 @@ def test_the_reports_counts_are_those_of_the_rows(ward):
     assert ward.table["agreement"][0] == pytest.approx(holds.mean())
     assert_allclose(ward.by_environment(0)["agreement"], holds.groupby(HOSPITAL.groups).mean())
     assert_array_equal(ward.cells(0)["rows"].unstack(), pd.crosstab(HOSPITAL.y, ~HOSPITAL.ordered))
-    assert ward.checks(0)["outcome"].tolist() == ["passed"] * 7 + ["not reached"] * 2
+    assert ward.checks(0)["outcome"].tolist() == ["passed"] * 8 + ["not reached"] * 2
 
 
 def test_the_weights_remove_a_cue_within_each_site(ward):
