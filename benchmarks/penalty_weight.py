@@ -132,8 +132,8 @@ def real_data(
     """Each run has its own seed, and leaves out another site that has several classes."""
     for name in names:
         table, y, sites, preprocessor = load_environments(name)
-        if name == "weather_aus":  # which would become thousands of columns
-            table = table.drop(columns="Date", errors="ignore")
+        if name == "diabetes_readmission":  # whose diagnoses would fill 2,000 columns
+            preprocessor.set_params(categories__max_categories=20)
         patients, candidates = load_clusters(name), pd.Series(y).groupby(sites).nunique()
         order = np.random.default_rng(FIRST_SEED).permutation(candidates.index[candidates > 1])
         for seed, site in enumerate(order[:n_runs], FIRST_SEED):

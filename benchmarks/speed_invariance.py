@@ -83,7 +83,6 @@ def whole_fits() -> pd.DataFrame:
             rows = np.isin(y, [0, 1, 2, 4])
         else:
             rows = np.random.default_rng(100).permutation(len(y)) < 30_000
-            X = X.drop(columns="Date", errors="ignore")
         X, y, sites = preprocessor.fit_transform(X[rows]), y[rows], sites[rows]
         model, times = CLOvEClassifier(random_state=100), []
         jobs = [partial(LogisticRegression(max_iter=1000).fit), partial(model.fit, groups=sites)]

@@ -42,7 +42,8 @@ def cluster_near_copies(rows: Rows) -> Rows:
     """Unless X is a mapping or a Dataset, or too long to search."""
     if isinstance(rows.X, ModuleInputs) or rows.X.shape[0] > 2**20:
         return rows
-    units = find_units(rows.X, rows.columns["cluster"], y=rows.columns["y"])
+    clusters, y, sites = (rows.columns[name] for name in ("cluster", "y", "environment"))
+    units = find_units(rows.X, clusters, y=y, sites=sites)
     return count_draws(replace(rows, columns={**rows.columns, "cluster": units}))
 
 
