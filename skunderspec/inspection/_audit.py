@@ -282,9 +282,8 @@ class _Auditor:
     def _sites_that_count(self, metric: str) -> int:
         """A site needs two events to tell of sensitivity, and likewise for specificity."""
         study = self.study
-        needed = {"sensitivity": study.y_true, "specificity": ~study.y_true}.get(
-            metric, slice(None)
-        )
+        classes = {"sensitivity": [True], "specificity": [False]}.get(metric, [False, True])
+        needed = np.isin(study.y_true, classes)
         pairs = np.unique(study.units[needed] * self.n_sites + study.sites[needed])
         return int(np.count_nonzero(np.bincount(pairs % self.n_sites) >= 2))
 

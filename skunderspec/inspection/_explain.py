@@ -26,6 +26,7 @@ from skunderspec.metrics._resampling import make_rng
 
 VERBOSE = BOOLEAN | integer(0)
 _OF_CLASSES = ("brier", "log_loss", "accuracy", "auc", "observed_expected", *AT_THRESHOLD)
+_MOST_SITES = 500
 _SECONDARY = 0.2  # of the site's largest move
 _MOST_REASONS, _MOST_SUSPECTS, _MOST_SHOWN = 3, 10, 12
 
@@ -117,7 +118,8 @@ def explain_environments(
         It is only asked to predict. With "precomputed", X holds the predictions.
     X : object with n_samples rows
         Whatever the model takes, in rows that it was not trained on. The columns are examined in
-        a data frame or an array of up to 2,000 of them, and in a list of texts.
+        a data frame or an array of up to 2,000 of them, and in a list of texts, for up to 500
+        sites.
     y : array-like of shape (n_samples,)
         The class labels, or the numeric target.
     groups : array-like of shape (n_samples,)
@@ -202,8 +204,7 @@ def explain(
     index = _site_index(study)
     table = pd.DataFrame(split_gaps(study, metric, threshold, ignored), index, GAP_COLUMNS)
 
-    is_precomputed = study.model.fitted is None
-    note = "X holds predictions only." if is_precomputed else why_no_columns(study.X)
+    note = _why_no_columns(study)
     names, results = [], []
     if note is None:
         gaps = (
@@ -226,6 +227,14 @@ def explain(
         metric,
         note,
     )
+
+
+def _why_no_columns(study: Study) -> str | None:
+    if study.model.fitted is None:
+        return "X holds predictions only."
+    if len(study.names) > _MOST_SITES:
+        return f"There are {len(study.names):,} sites, and the limit is {_MOST_SITES}."
+    return why_no_columns(study.X)
 
 
 def _site_index(study: Study) -> pd.Index:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from enum import IntEnum
 
 import numpy as np
@@ -256,7 +257,10 @@ def of_threshold(result: RobustThreshold, metric: str, caveat: str) -> list[Find
     ]
     if result.summary.loc["flagged", "lowest"] > 0.99:
         details = ["It flags nearly every case, so it decides nothing."]
-    headline = f"A threshold of {result.threshold:.3g} gives {result.promise}."
+    # Rounded towards the promise, or the many rows that tie at the threshold could break it.
+    rounding = ROUND_FLOOR if other == "specificity" else ROUND_CEILING
+    shown = float(Context(3, rounding).create_decimal(repr(float(result.threshold))))
+    headline = f"A threshold of {shown:g} gives {result.promise}."
     return [Finding(Rank.THRESHOLD, headline, (*details, *filter(None, [caveat])))]
 
 

@@ -11,12 +11,7 @@ from skunderspec._rows import take_rows
 from skunderspec.inspection._alignment import align_categories, align_ordered
 from skunderspec.inspection._cells import Column, read_column, with_cells
 from skunderspec.inspection._recoding import Recoding, Suspects
-from skunderspec.inspection._shifts import (
-    Sample,
-    Shift,
-    describe_shift,
-    describe_text,
-)
+from skunderspec.inspection._shifts import Sample, Shift, describe_shift, describe_text
 from skunderspec.inspection._site_columns import names_the_site
 from skunderspec.inspection._study import Study, distances, draw
 

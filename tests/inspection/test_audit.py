@@ -180,6 +180,13 @@ def test_a_new_site_that_the_model_refuses_leaves_the_rest_and_its_cells_out_of_
     assert result.summary.forecast is not None
 
 
+def test_the_threshold_is_rounded_so_that_tied_scores_keep_its_promise():
+    y, sites = np.tile([1, 1, 0, 0], 90), np.arange(360) // 40
+    result = audit("precomputed", np.tile([2 / 3, 2 / 3, 0.6666, 0.1], 90), y, groups=sites)
+    shown = re.search(r"A threshold of ([\d.]+)", repr(result))[1]
+    assert result.threshold.threshold - 0.001 < float(shown) <= result.threshold.threshold
+
+
 def test_a_numeric_target(monkeypatch):
     X, _, sites = patients(1200)
     X = X[NUMBERS]
