@@ -28,7 +28,6 @@ MIN_ROWS, MIN_GAIN, STRONG_GAIN, FLIPPED = 200, 0.02, 0.05, 0.3
 
 def load(name: str) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
     X, y, groups, _ = load_environments(name)
-    X = X.drop(columns="Date", errors="ignore")
     X = X.astype(dict.fromkeys(X.select_dtypes("number"), float))
     return X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category")), y, groups
 

@@ -126,15 +126,8 @@ def read_study(
     predictions = model.predict(X)
     units = np.arange(len(labels)) if clusters is None else clusters
     if model.fitted is not None:  # equal scores are no sign of a copied row
-        units = _short_of_a_site(find_units(X, clusters, y=labels), units, sites)
+        units = find_units(X, clusters, y=labels, sites=sites)
     return Study(model, X, labels, predictions, weights, names, sites, units)
-
-
-def _short_of_a_site(found: np.ndarray, told: np.ndarray, sites: np.ndarray) -> np.ndarray:
-    """Beside the rest, the rows of a site in other units look like copies of one row."""
-    cells = pd.factorize(found * (sites.max() + 1) + sites)[0]
-    fills_site = np.bincount(cells)[cells] > np.bincount(sites)[sites] / 2
-    return pd.factorize(np.where(fills_site, -1 - told, found))[0]
 
 
 def draw(rows: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
