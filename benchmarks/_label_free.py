@@ -97,7 +97,7 @@ def xrm(X: np.ndarray, y: np.ndarray, seed: int) -> Linear:
     each, and imitate each other's confident mistakes on them. Rows that either gets wrong form a
     second environment, and the cells of class and environment are then balanced.
 
-    As in the paper, the learning rate is the one that flips the most labels.
+    The learning rate is the one that flips the most labels.
     """
     runs = [_twins(X, y, rate, np.random.default_rng(seed)) for rate in (0.001, 0.01, 0.1)]
     _, wrong = max(runs, key=lambda run: run[0])

@@ -1,7 +1,7 @@
 """On CelebA, with no attribute labels, the worst group is within 3 points of the oracle's.
 
 Beside it are JTT, AFR, XRM and DFR on the same features, and HateXplain and the actions too. The
-other methods' results are cached. The first run takes about 3 CPU minutes.
+other methods' results are cached. The first run takes about 4 CPU minutes.
 """
 
 import argparse
