@@ -7,6 +7,7 @@ of torch 2.13: see `IS_AVAILABLE`.
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from unittest.mock import patch
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -45,13 +46,19 @@ state = State()
 def second_device():
     """Gives the device, on which tensors can be made and used inside this context."""
     _register()
-    swapped = torch.__future__.get_swap_module_params_on_conversion()
-    torch.__future__.set_swap_module_params_on_conversion(True)  # Module.to keeps each Parameter
-    try:
-        with torch.autograd.set_multithreading_enabled(False), _Constructors(), _Dispatch():
-            yield torch.device(KIND, 0)
-    finally:
-        torch.__future__.set_swap_module_params_on_conversion(swapped)
+    with (
+        patch.object(torch.nn.Module, "_apply", _apply_by_swapping),
+        torch.autograd.set_multithreading_enabled(False),
+        _Constructors(),
+        _Dispatch(),
+    ):
+        yield torch.device(KIND, 0)
+
+
+def _apply_by_swapping(module, *args, _apply=torch.nn.Module._apply, **kwargs):
+    """``Module.to`` must keep each Parameter, as it does on CUDA."""
+    with patch.object(torch.__future__, "_swap_module_params_on_conversion", True):
+        return _apply(module, *args, **kwargs)
 
 
 @contextmanager

@@ -137,7 +137,7 @@ def test_a_module_that_picks_out_its_own_ids_gets_floats(case):
 
 
 class Lookup(nn.Module):
-    """Indexes a table without an embedding layer, so that nothing gives away what it needs."""
+    """Indexes a table without an embedding layer, so that only trying it shows what it needs."""
 
     def __init__(self):
         super().__init__()
@@ -148,11 +148,11 @@ class Lookup(nn.Module):
 
 
 @every_family
-def test_input_dtype_says_what_cannot_be_seen(case):
+def test_ids_are_found_by_trying_and_as_floats_need_input_dtype(case):
     with pytest.raises(ValueError, match="input_dtype"):
-        on_tokens(case, IDS, module=Lookup)
-    model = on_tokens(case, IDS, module=Lookup, input_dtype="int64")
-    assert_array_equal(output(model, IDS.astype(float)), output(model, IDS))
+        on_tokens(case, IDS.astype(float), module=Lookup)
+    model = on_tokens(case, IDS.astype(float), module=Lookup, input_dtype="int64")
+    assert_array_equal(output(model, IDS), output(on_tokens(case, IDS, module=Lookup), IDS))
     with pytest.raises(ValueError, match="fractions"):
         output(model, IDS + 0.5)
 
