@@ -30,7 +30,8 @@ print(X.head())
 # The search takes the table as it is, with its text and gaps. A *cue* is something that agrees with
 # the label in most rows. The model is nearly always right where the test's presence agrees, and
 # mostly wrong elsewhere. That alone would make it a suspect. It is a shortcut because the hospitals
-# differ in how often it agrees, as they do not for the pulse.
+# differ in how often it agrees. The pulse, a sound predictor, agrees equally often everywhere, and
+# so it is no more than a suspect.
 
 model = HistGradientBoostingClassifier(max_iter=30, max_depth=3, learning_rate=0.2, max_bins=16)
 report = find_shortcuts(X, y, estimator=model, groups=hospitals, max_cues=3, random_state=0)
