@@ -12,7 +12,7 @@ from skunderspec._evidence import count_evidence, find_units
 from skunderspec._rows import count_rows
 from skunderspec._validation import encode_groups
 
-_MOST_COPIES, _MOST_ROWS_TO_COMPARE = 20, 3000
+_MOST_COPIES, _MOST_ROWS_TO_COMPARE, _MOST_ROWS_TO_SORT = 20, 3000, 100_000
 
 
 def units_of_rows(X: Any, clusters: Any, labels: np.ndarray) -> np.ndarray:
@@ -45,6 +45,8 @@ def join_repeats(units: np.ndarray, values: np.ndarray, outcomes: np.ndarray) ->
     Rows with equal ``values`` are repeats if such rows nearly always have one outcome too. With
     coarse values they do not, and are different patients.
     """
+    if len(values) > _MOST_ROWS_TO_SORT:  # so many rows outweigh any prior, repeated or not
+        return units
     ordered = np.sort(values)
     n_values = 1 + np.count_nonzero(ordered[1:] != ordered[:-1])
     if n_values == len(values) or n_values < 8:
