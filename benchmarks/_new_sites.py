@@ -65,7 +65,7 @@ def _load(data_set: str) -> RealData:
     if data_set != "actions":
         data = load_environments(data_set)
         if data_set in FURTHER_SETS and isinstance(data.X, pd.DataFrame):
-            # Dates and diagnosis codes would become thousands of one-hot columns.
+            # Diagnosis codes would become thousands of one-hot columns.
             n_values = data.X.select_dtypes(exclude="number").nunique()
             return data._replace(X=data.X.drop(columns=n_values.index[n_values > 100]))
         return data

@@ -160,8 +160,8 @@ def report(results: pd.DataFrame) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[40, 41, 42])
-    parser.add_argument("--labels", type=int, nargs="+", default=[10, 20, 100])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[50, 51, 52])
+    parser.add_argument("--labels", type=int, nargs="+", default=[20, 100])
     parser.add_argument("--models", nargs="+", default=["logistic"], choices=MODELS)
     parser.add_argument("--data-sets", nargs="+", default=ENVIRONMENT_SETS + UNTUNED_SETS)
     parser.add_argument("--methods", nargs="+", default=[*list(OURS)[1:], *PEERS])

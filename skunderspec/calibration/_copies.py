@@ -15,11 +15,13 @@ from skunderspec._validation import encode_groups
 _MOST_COPIES, _MOST_ROWS_TO_COMPARE, _MOST_ROWS_TO_SORT = 20, 3000, 100_000
 
 
-def units_of_rows(X: Any, clusters: Any, labels: np.ndarray) -> np.ndarray:
+def units_of_rows(
+    X: Any, clusters: Any, labels: np.ndarray, sites: np.ndarray | None = None
+) -> np.ndarray:
     """A code for each row, shared within a cluster and by near copies, if X shows any."""
     if hasattr(X, "shape") or hasattr(X, "__len__"):  # XGBoost's DMatrix cannot be read
         check_consistent_length(range(count_rows(X)), labels)
-        return find_units(X, clusters, y=pd.factorize(labels)[0])
+        return find_units(X, clusters, y=pd.factorize(labels)[0], sites=sites)
     if clusters is None:
         return np.arange(len(labels))
     return encode_groups(clusters, len(labels), "clusters").codes

@@ -20,7 +20,7 @@ _N_FOLDS = 5
 # A model's certainty beyond this says little, and keeps only enough slope to rank the rows.
 _LOWEST_LOG_PROBABILITY, _TAIL_SLOPE = -12, 0.01
 # Folds share most of their training rows, so their likelihood overstates what a few labels know.
-_TRUST = 0.6
+_TRUST = 0.5
 # A held-out label is taken to be random this often, so that one stray row cannot veto a correction.
 _STRAY = 0.05
 # The loss's curvature in a typical row, which puts the parameters on one scale for the optimiser.
@@ -39,12 +39,12 @@ class Prior(NamedTuple):
 
 PRIORS = (
     Prior("none", 0, 0, 0, 0),
-    Prior("intercept and slope", 0.2, 0.35, 0, 0),
-    Prior("intercept and slope", 0.6, 1, 0, -1),
-    Prior("features", 0.2, 0.35, 1, -0.5),
-    Prior("features", 0.8, 1, 3.5, -2),
+    Prior("intercept and slope", 0.2, 0.35, 0, -1.5),
+    Prior("intercept and slope", 0.6, 1, 0, -1.5),
+    Prior("features", 0.2, 0.35, 1, -2.5),
+    Prior("features", 0.8, 1, 3.5, -2.5),
     Prior("features", 0.8, 1, 9, -2.5),
-    Prior("features", 0.8, 1, 50, -2.75),
+    Prior("features", 0.8, 1, 50, -2.5),
 )
 
 

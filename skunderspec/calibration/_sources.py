@@ -104,7 +104,7 @@ def score_rows(
     environments = check_groups(metadata.groups, weights)
 
     if needs_training(calibrator.estimator):
-        units = _copies.units_of_rows(X, clusters, labels)
+        units = _copies.units_of_rows(X, clusters, labels, environments.codes)
         # A model that learns from the sites should meet them all in every fold, as the last does.
         learns_sites = any(name.endswith("groups") for name in metadata.fit_params)
         sites = None if learns_sites and not by_site else environments.codes
@@ -115,7 +115,9 @@ def score_rows(
         )
     else:
         model, rows = frozen_rows(calibrator.estimator, X, labels, weights, environments)
-        units = _copies.units_of_rows(None if model is None else X, clusters, labels)
+        units = _copies.units_of_rows(
+            None if model is None else X, clusters, labels, environments.codes
+        )
     rows = replace(rows, units=units[rows.positions]).take(rows.weights > 0)
     _copies.refuse_counts(rows.scores, rows.labels, rows.codes, rows.weights)
     outcomes = rows.codes * len(rows.classes) + rows.labels
