@@ -15,7 +15,6 @@ from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._evidence import find_units
 from skunderspec._parameters import Rule, fit_method, one_of
-from skunderspec._rows import count_rows
 from skunderspec._saving import Saved
 from skunderspec._score_columns import read_scores
 from skunderspec._searches import UsesGroups
@@ -209,7 +208,7 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
             target=self.target,
             confidence=self.confidence,
             sample_weight=rows.weights,
-            clusters=_units_within_sites(rows, clusters) if has_groups else rows.units,
+            clusters=rows.units,
             clusters_new=find_units(X_unlabeled) if has_features else None,
         )
         self.threshold_, self.environments_ = self.result_.threshold, rows.environments
@@ -282,16 +281,6 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
         tags = accept_what_it_does(self.estimator, super().__sklearn_tags__())
         tags.classifier_tags.multi_class = False
         return tags
-
-
-def _units_within_sites(rows: CalibrationRows, clusters: Any) -> np.ndarray:
-    """Where sites lie far apart in X, all the rows of one look like copies. They are not."""
-    cells = np.unique(rows.codes * (rows.units.max() + 1) + rows.units, return_inverse=True)[1]
-    is_site = 2 * np.bincount(cells)[cells] > np.bincount(rows.codes)[rows.codes]
-    told = rows.positions
-    if clusters is not None:
-        told = encode_groups(clusters, count_rows(clusters), "clusters").codes[told]
-    return np.where(is_site, -1 - told, rows.units)
 
 
 def _refuse_unlikely(assumed: Any, rows: CalibrationRows) -> None:
