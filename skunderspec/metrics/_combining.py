@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit, ndtri
+from scipy.special import expit, logit, ndtri
 
 from skunderspec.metrics._decisions import is_treated
 from skunderspec.metrics._implied import Implied, imply, susceptibilities
@@ -69,7 +69,7 @@ def describe_new(
     if is_numeric:
         return NewSite({}, _numeric_scores(predictions, weights), n_units)
     implied = imply(predictions, weights, threshold)
-    values = {
+    values: dict[str, tuple[float, float]] = {
         name: (value, np.sum(np.bincount(units, influences) ** 2) * n_units / (n_units - 1))
         for name, (value, influences) in implied.items()
     }
@@ -132,15 +132,19 @@ def combine_sites(
 def _pool_measure(
     name: str, sites: Sequence[KnownSite], scale: Scale, level: float, new: NewSite | None
 ) -> Pooled:
-    estimates, shift, shift_variance = [site.estimates[name] for site in sites], 0.0, 0.0
-    if new is not None and name in new.implied and np.isfinite(new.implied[name][0]):
-        value, variance = new.implied[name]
-        inner = off_the_edge(value, scale, new.n_units)
-        estimates, shift = _relative_to(new, sites, name), scale.apply(inner)
-        # Half a row, whose log has a variance of 2, stands in at an edge.
-        shift_variance = variance / scale.slope(inner) ** 2 if inner == value else 2
-    *ends, tau, i2 = pool(likelihood(estimates, scale), level, shift_variance)
-    return Pooled._make([*scale.undo(np.add(ends, shift)), tau, i2])
+    value, variance = (np.nan, np.nan) if new is None else new.implied.get(name, (np.nan, np.nan))
+    if new is None or np.isnan(value) or not all(name in site.relative for site in sites):
+        *ends, tau, i2 = pool(likelihood([site.estimates[name] for site in sites], scale), level)
+        return Pooled._make([*scale.undo(np.array(ends)), tau, i2])
+    inner = off_the_edge(value, scale, new.n_units)
+    # Half a row, whose log has a variance of 2, stands in at an edge.
+    variance = variance / scale.slope(inner) ** 2 if inner == value else 2
+    *ends, tau, i2 = pool(likelihood(_relative_to(new, sites, name), scale), level, variance)
+    pooled = Pooled._make([*scale.undo(np.add(ends, scale.apply(inner))), tau, i2])
+    outer = [] if inner == value else ["low", "new_low"] if value < inner else ["high", "new_high"]
+    return pooled._replace(
+        **dict.fromkeys(outer if np.isfinite(pooled.new_low) else [], round(value))
+    )
 
 
 def _relative_to(new: NewSite, sites: Sequence[KnownSite], name: str) -> list[Estimate]:
@@ -181,13 +185,12 @@ def _bound_ece(table: dict[str, Pooled], mean_score: float, level: float) -> Poo
     one-sided, since the ECE's lower end errs on the safe side.
     """
     ece, least, ratio = table["ece"], table["ece_beyond_noise"], table["observed_expected"]
-    reach = ndtri(level) / ndtri((1 + level) / 2)
-    highest = ratio.estimate ** (1 - reach) * ratio.new_high**reach if reach > 0 else 0
-    return ece._replace(
-        low=min(ece.low, least.low),
-        new_low=min(ece.new_low, least.new_low),
-        new_high=max(ece.new_high, min(mean_score * (highest - 1), 1 - mean_score)),
-    )
+    ece = ece._replace(low=min(ece.low, least.low), new_low=min(ece.new_low, least.new_low))
+    if not 0 < (rate := mean_score * ratio.estimate) < 1:
+        return ece
+    reach = np.log(ratio.new_high / ratio.estimate) * ndtri(level) / ndtri((1 + level) / 2)
+    highest = expit(logit(rate) + reach / (1 - rate))  # in log odds, the rate stays below 1
+    return ece._replace(new_high=max(ece.new_high, highest - mean_score))
 
 
 def _bound_net_benefit(table: dict[str, Pooled], treated: float, threshold: float) -> Pooled:

@@ -97,20 +97,16 @@ def environment_score(
     resolved.check_threshold(metric_params)
     y_true = from_tensor(y_true)
     check_consistent_length(y_true, from_tensor(y_pred))
-    naming = [metric_params.get(name) for name in ("labels", "pos_label")]
+    naming = {name: metric_params.get(name) for name in ("labels", "pos_label")}
     if metric == "slope" and is_regression(
-        metric_params.pop("task", "auto"), y_true, y_pred, *naming
+        metric_params.pop("task", "auto"), y_true, y_pred, *naming.values()
     ):
         resolved = resolved.for_numbers()
     if resolved.response_method == "predict_proba":
         y_pred, metric_params = _with_classes(resolved, y_true, y_pred, metric_params)
     elif metric in OF_LABELS and _are_fractions(y_pred):
-        codes, p, _ = check_predictions(y_true, y_pred, None, *naming)
-        metric_params = {
-            name: value
-            for name, value in metric_params.items()
-            if name not in ("labels", "pos_label")
-        }
+        codes, p, _ = check_predictions(y_true, y_pred, **naming)
+        metric_params = {name: metric_params[name] for name in metric_params.keys() - naming}
         y_true, y_pred = codes, p > 0.5 if p.ndim == 1 else p.argmax(axis=1)
     if aggregate is not None and metric != "observed_expected":  # a ratio of 0 needs no bound
         resolved = resolved.for_ranking()

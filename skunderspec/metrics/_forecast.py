@@ -146,6 +146,13 @@ def environment_forecast(
     sample, names, codes = read_sample(
         y_true, y_prob, groups, clusters, sample_weight, labels, pos_label, task, settings.edges()
     )
+    if sample.clusters is not None and len(pd.unique(sample.clusters * len(names) + codes)) == len(
+        names
+    ):
+        raise ValueError(
+            "Each environment is a single cluster, so its noise cannot be told from a real "
+            "difference. Pass clusters that lie within environments, such as patients, or none."
+        )
     is_numeric, new = isinstance(sample.predictions, NumericPredictions), None
     if y_prob_new is not None:
         if is_numeric:

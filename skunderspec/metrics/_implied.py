@@ -50,7 +50,8 @@ def implied_auc(p: np.ndarray, weights: np.ndarray) -> Implied:
     with np.errstate(divide="ignore", invalid="ignore"):
         areas = [_area(column, weights) for column in ([p] if p.ndim == 1 else p.T)]
     areas = [area for area in areas if np.isfinite(area.value)] or areas
-    return Implied(*(sum(each) / len(areas) for each in zip(*areas, strict=True)))
+    values, influences = zip(*areas, strict=True)
+    return Implied(np.mean(values), np.mean(influences, axis=0))
 
 
 def expected_ratios(p: np.ndarray, threshold: float | None) -> dict[str, Ratio]:

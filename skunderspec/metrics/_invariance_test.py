@@ -124,7 +124,7 @@ def compare_environments(
     kept = _has_enough_clusters(sample, names, codes)
     if sample.clusters is None and _is_weighted_by_label(sample, codes):
         # A permutation would part the outcomes from their weights.
-        sample = sample._replace(clusters=np.arange(len(codes)))
+        sample = Sample(sample.predictions, np.arange(len(codes)))
     if kept.all():
         return _compare(sample, names, codes, n_resamples, rng)
     pvalues = np.full(len(names), np.nan)

@@ -87,13 +87,15 @@ def _pool_at_edge(sites: Counts, edge: int, *arguments: float) -> Pooled:
 def _fit_likely_taus(sites: Likelihood, least: float) -> _Fits:
     """Narrow the grid until it spans the values of tau that matter, and little else."""
     fits = _fit(sites, np.geomspace(least, sites.largest_tau(), _N_COARSE))
-    while True:
-        likely = np.flatnonzero(fits.log_densities > fits.log_densities.max() - _NEGLIGIBLE)
-        if len(likely) > _N_FINE / 2:
-            return fits
-        ends = fits.taus[np.clip(likely[[0, -1]] + [-1, 1], 0, len(fits.taus) - 1)]
-        taus = np.geomspace(*ends, _N_FINE)
+    for _ in range(_MAX_STEPS):
+        is_likely = fits.log_densities > fits.log_densities.max() - _NEGLIGIBLE
+        first, last = np.flatnonzero(is_likely)[[0, -1]]
+        if last - first >= _N_FINE / 2:
+            break
+        low, high = fits.taus[np.clip([first - 1, last + 1], 0, len(fits.taus) - 1)]
+        taus = np.geomspace(low, high, _N_FINE)
         fits = _fit(sites, taus, np.interp(taus, fits.taus, fits.means))
+    return fits
 
 
 def _fit(sites: Likelihood, taus: np.ndarray, means: np.ndarray | None = None) -> _Fits:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 from numpy.polynomial.legendre import legvander
@@ -24,7 +25,8 @@ N_SHAPES = len(_SHAPE_WEIGHTS)
 Rows = TypeVar("Rows", Predictions, NumericPredictions)
 
 
-class Sample(NamedTuple, Generic[Rows]):
+@dataclass(frozen=True)
+class Sample(Generic[Rows]):
     """The rows of positive weight, by increasing score, and the units that are independent."""
 
     predictions: Rows

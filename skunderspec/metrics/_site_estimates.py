@@ -59,16 +59,19 @@ def relative_estimates(
         own, scale = estimates[name], scales[name]
         if np.isnan(own.value + expected):
             continue
-        expected = off_the_edge(expected, scale, site.sample.n_units)
+        inner = off_the_edge(expected, scale, site.sample.n_units)
+        if inner != expected and abs(own.value - expected) > 1e-6:
+            del found[name]  # scores that are certain and wrong are no guide at all
+            continue
         influences = _influences(site, name)
-        shared = expected_influences * scale.slope(own.value) / scale.slope(expected)
+        shared = expected_influences * scale.slope(own.value) / scale.slope(inner)
         whole, rest = (
             np.sum(site.sample.sum_units(each) ** 2) for each in (influences, influences - shared)
         )
         found[name] = own._replace(
             variance=own.variance * (rest / whole if whole else 1),
             n_telling=min(own.n_telling, estimates["brier"].n_telling),  # the rarer outcome's
-            offset=scale.apply(expected),
+            offset=scale.apply(inner),
         )
     return found
 

@@ -55,7 +55,7 @@ class EnvironmentReportDisplay:
     >>> y = rng.uniform(size=3000) < risk**2
     >>> display = EnvironmentReportDisplay.from_predictions(y, risk, groups=groups, random_state=0)
     >>> display.forecast.loc["observed_expected", ["estimate", "new_low", "new_high"]].round(2)
-    estimate    0.65
+    estimate    0.66
     new_low     0.54
     new_high    0.79
     Name: observed_expected, dtype: float64

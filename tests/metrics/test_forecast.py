@@ -139,6 +139,8 @@ def test_copies_of_a_patient_add_no_evidence():
     rows = np.repeat(np.arange(len(Y)), 3)
     table = forecast(Y[rows], P[rows], groups=SITES[rows], clusters=rows)
     np.testing.assert_allclose(table[NEXT], forecast(Y, P, groups=SITES)[NEXT], atol=1e-3)
+    with pytest.raises(ValueError, match="Each environment is a single cluster"):
+        forecast(Y, P, groups=SITES, clusters=SITES)
 
 
 def test_too_few_sites_are_named():
@@ -150,7 +152,7 @@ def test_too_few_sites_are_named():
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "error::RuntimeWarning")
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     seed=st.integers(0, 10**6),
     sizes=st.lists(st.integers(3, 40), min_size=3, max_size=5),

@@ -67,6 +67,16 @@ def test_scores_outside_the_known_ones_are_pointed_out(scores, words):
     assert summary.to_frame().index[-1] == "New environment"
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_scores_at_an_edge():
+    nobody_treated = forecast(Y, P, y_prob_new=NEW / 5)
+    assert nobody_treated.loc["sensitivity", "new_low"] == 0
+    assert nobody_treated.loc["sensitivity", "new_high"] < 0.01
+    assert nobody_treated.loc["specificity", "new_high"] == 1
+    labels = forecast(Y, P.round(), y_prob_new=NEW.round())
+    assert labels.loc["accuracy", "estimate"] == pytest.approx(np.mean(P.round() == Y), abs=0.03)
+
+
 def test_the_new_scores_are_read_for_the_same_class(table):
     y = np.where(Y, "ill", "well")
     named = pd.DataFrame({"well": 1 - NEW, "ill": NEW})
