@@ -45,6 +45,8 @@ class Decision:
 
 def decide(estimator: Any, method: CLOvE, trainer: Trainer, problem: Problem) -> Decision:
     """Take the estimator's ``penalty_weight`` as it is, or find out how to train."""
+    if estimator.penalty_weight != 0:
+        refuse_counts(problem.rows)
     if estimator.penalty_weight != "auto":
         return Decision(Remedy(float(estimator.penalty_weight)))
     names = getattr(estimator, "feature_names_in_", None)
@@ -69,7 +71,6 @@ def _look_for_shortcut(
         remedy, start = (Remedy(), None) if trial is None else (trial.remedy, trial.weights)
         return Decision(remedy, outcome, table, checks_table(checks), start)
 
-    refuse_counts(problem.rows)
     if not (halves := split_in_halves(method, trainer, problem)):
         checks.append(Check.not_reached(_DIFFERS, "plain"))
         return decision("no shortcut")
@@ -108,10 +109,8 @@ def _attempts(
         # Balancing is right where a prevalence differs by itself, and wrong where X explains it.
         for balanced in [True, False] if prevalence_differs(half.problem.rows) else [False]:
             name = "penalised, balanced" if balanced else "penalised"
-            yield (
-                name,
-                partial(Half.penalised, name=name, remedy=Remedy(None, balanced, refit=True)),
-            )
+            remedy = Remedy(None, balanced, refit=True)
+            yield name, partial(Half.penalised, name=name, remedy=remedy, is_hopeless=_is_hopeless)
     for column in half.linear.main_columns() if half.linear else ():
         label = column if names is None else names[column]
         yield f"without column {label}", partial(Half.without_column, column=column)
@@ -125,6 +124,10 @@ class _Verdict(NamedTuple):
     @property
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
+
+
+def _is_hopeless(trial: Trial) -> bool:
+    return _judge("", trial).is_hopeless
 
 
 def _judge(name: str, trial: Trial) -> _Verdict:

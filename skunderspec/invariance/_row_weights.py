@@ -56,8 +56,7 @@ def refuse_counts(rows: Rows) -> None:
             f"sample_weight holds whole numbers that sum to {weights.sum():,.0f}, on only "
             f"{len(rows):,} rows. A weight is no evidence, and so few rows cannot show a shortcut. "
             "If the weights are counts, repeat the rows: take np.repeat(np.arange(len(y)), counts) "
-            "of X, y and groups. Otherwise divide the weights by their mean, or give a number as "
-            "penalty_weight."
+            "of X, y and groups. Otherwise divide the weights by their mean."
         )
 
 

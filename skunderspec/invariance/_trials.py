@@ -55,8 +55,13 @@ class Half:
             self.plain = learner.outcomes(self.unseen)
             self.linear = LinearModel.of(learner)
 
-    def penalised(self, name: str, remedy: Remedy) -> Trial:
-        """The checks ignore the outputs' scale, so a stage of agreement is enough for them."""
+    def penalised(self, name: str, remedy: Remedy, is_hopeless: Callable[[Trial], bool]) -> Trial:
+        """The checks ignore the outputs' scale, so most trials can be given up after one stage."""
+
+        def trial() -> Trial:
+            outputs, probe = learner.outputs(self.unseen), LastLayerProbe(learner)
+            return Trial(remedy, outputs, self.plain, probe.has_collapsed(), weights={})
+
         with self.trainer.isolated():
             learner = Learner(self.trainer, remedy.applied_to(self.problem), name=f"{name} trial")
             if learner.plan.solver == "lbfgs" and self.trainer.settings.max_iter == "auto":
@@ -64,11 +69,10 @@ class Half:
             weight = self.method.bearable_weight(learner)
             learner.start(self.method.warm_up)
             self.method.agree(learner, weight)
-            if not self.method.needs_agreement(learner.task, weight):
-                self.method.finish(learner, weight)
-            outputs = learner.outputs(self.unseen)
-            collapsed = LastLayerProbe(learner).has_collapsed()
-            return Trial(remedy, outputs, self.plain, collapsed, learner.release().state_dict())
+            if self.method.needs_agreement(learner.task, weight) and is_hopeless(early := trial()):
+                return early
+            self.method.finish(learner, weight)
+            return trial()._replace(weights=learner.release().state_dict())
 
     def without_directions(self) -> Trial | None:
         if self.linear is None or (found := self.linear.unstable) is None:

@@ -39,7 +39,7 @@ def with_dropout():
 def test_a_shortcut_is_found_and_its_evidence_shown(two_bit):
     model = CLOvEClassifier(random_state=0).fit(two_bit.X, two_bit.y, groups=two_bit.groups)
     assert (model.shortcut_found_, model.outcome_) == (True, "removed")
-    assert set(model.checks_["outcome"]) == {"passed"}
+    assert set(model.checks_.query("subject == 'penalised'")["outcome"]) == {"passed"}
     assert model.penalty_weight_ == pytest.approx(600)
     plain, penalised = (model.evidence_.loc[name] for name in ("plain", "penalised"))
     assert plain.p_value < 1e-20
@@ -219,7 +219,7 @@ def test_the_regressor_finds_a_shortcut_under_heavy_tails():
 
 
 @pytest.mark.parametrize("split_a_row", [False, True])
-def test_a_table_of_counts_is_refused_unless_the_weight_is_given(split_a_row, two_bit):
+def test_a_table_of_counts_is_refused_and_works_once_it_is_expanded(split_a_row, two_bit):
     warnings.simplefilter("ignore", EnvironmentWarning)
     rows = pd.DataFrame(np.column_stack([two_bit.X, two_bit.y, two_bit.groups]))
     table = rows.value_counts().reset_index().to_numpy()
@@ -227,9 +227,11 @@ def test_a_table_of_counts_is_refused_unless_the_weight_is_given(split_a_row, tw
         table = np.vstack([table, [*table[0, :4], 5]])
         table[0, 4] -= 5
     X, y, groups, counts = table[:, :2], *table[:, 2:].T
-    with pytest.raises(ValueError, match=r"sum to 6,000.*np\.repeat"):
-        CLOvEClassifier().fit(X, y, counts, groups=groups)
-    model = CLOvEClassifier(penalty_weight=600, random_state=0).fit(X, y, counts, groups=groups)
+    for weight in ("auto", 600):
+        with pytest.raises(ValueError, match=r"sum to 6,000.*np\.repeat"):
+            CLOvEClassifier(penalty_weight=weight).fit(X, y, counts, groups=groups)
+    rows = np.repeat(np.arange(len(y)), counts.astype(int))
+    model = CLOvEClassifier(random_state=0).fit(X[rows], y[rows], groups=groups[rows])
     assert_allclose(model.coef_, [[1.1, 0]], atol=0.15)
 
 

@@ -134,7 +134,7 @@ def test_the_history_names_every_stage_and_term(two_bit):
     last = {record["stage"]: record for record in model.history_}
     assert list(last) == [
         *(f"plain trial: {stage}" for stage in ("warm-up", "plain")),
-        *(f"penalised trial: {stage}" for stage in ("warm-up", "agreement")),
+        *(f"penalised trial: {stage}" for stage in ("warm-up", "agreement", "calibration")),
         "agreement",
         "calibration",
     ]

@@ -1,9 +1,12 @@
 """Training a user's module: from scratch, from pretrained weights, and as a head."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from sklearn.exceptions import ConvergenceWarning
 from skorch.callbacks import Freezer, TrainEndCheckpoint
 from torch import nn
 from torch.testing import assert_close
@@ -67,7 +70,6 @@ def test_a_frozen_body_keeps_its_weights_and_its_batch_statistics(two_bit, invar
     assert invariant_error(model, two_bit) < 0.06
 
 
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize(("kind", "layer"), [(CLOvEClassifier, 1), (MultiEnvironmentClassifier, 3)])
 def test_a_layer_frozen_by_a_callback_moves_neither_in_trials_nor_at_the_start(
     kind, layer, two_bit
@@ -76,7 +78,8 @@ def test_a_layer_frozen_by_a_callback_moves_neither_in_trials_nor_at_the_start(
         torch.manual_seed(0)
         module = network()
     model = kind(module=module, callbacks=[Freezer(f"{layer}.*")], **QUICK)
-    model.fit(two_bit.X, two_bit.y, groups=two_bit.groups)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        model.fit(two_bit.X, two_bit.y, groups=two_bit.groups)
     assert model.penalty_weight_ > 0
     assert_close(model.module_[layer].state_dict(), module[layer].state_dict(), rtol=0, atol=0)
 
