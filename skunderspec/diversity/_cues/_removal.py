@@ -6,8 +6,9 @@ from typing import Self
 import numpy as np
 from sklearn.utils import check_random_state
 
-from skunderspec._evidence import Gain, paired_gain
-from skunderspec._nn.inputs import Matrix
+from skunderspec._evidence import Gain, paired_gain, sample_rows
+from skunderspec._nn.inputs import Matrix, read_rows
+from skunderspec._nn.module_inputs import ModuleInputs
 from skunderspec._validation import Environments
 from skunderspec.diversity._sample import RowSample
 from skunderspec.diversity._side_inputs import SideInputs
@@ -36,13 +37,16 @@ class Removal:
         # In their own order and units, so that `find_shortcuts` gives the same report.
         index, sites = np.sort(sample.index), side.sites
         X: Matrix = task.rows.X if len(index) == task.rows.X.shape[0] else task.rows.X[index]
+        others = side.X_unlabeled
+        if isinstance(others, ModuleInputs):
+            others = read_rows(others, sample_rows(others.shape[0], len(index)))
         report = search_rows(
             flatten_rows(X),
             task.rows.columns["y"][index],
             task.rows.columns["weight"][index],
             sites and Environments(sites.names, sites.codes[index]),
             rng=check_random_state(side.random_state),
-            X_unlabeled=None if side.X_unlabeled is None else flatten_rows(side.X_unlabeled),
+            X_unlabeled=None if others is None else flatten_rows(others),
             clusters=None if side.clusters is None else side.clusters[index],
             feature_names=side.feature_names,
             verbose=task.settings.verbose,
