@@ -20,7 +20,7 @@ from skunderspec.shortcuts._weights import subsample
 _MIN_UNITS = 20
 _N_COLUMN_CUES, _N_WORD_CUES = 16, 8
 _MIN_STRENGTH, _INDEPENDENCE_LEVEL = 0.025, 1e-3
-_BEYOND_DOUBT = 1e-20
+_BEYOND_DOUBT = 1e-20  # the sites' p-value, below which a cue is tried within each site
 # Correlations between the failures of two cues.
 _SAME, _FOLLOWS, _ALIKE = 0.9, 0.7, 0.5
 
@@ -38,6 +38,12 @@ class Finding:
     @property
     def measured(self) -> Cue:
         return self.after[1] if self.after else self.cue
+
+    @property
+    def is_labels_own(self) -> bool:
+        """Whether a hidden cue is just the label without its noise: the refit runs backwards."""
+        evidence = self.evidence
+        return self.cue.kind == "hidden" and evidence.removed_holds < 1 / evidence.n_classes
 
     def reweigh(self, plain: np.ndarray, refit: np.ndarray) -> None:
         """Measure again, from other margins."""
@@ -60,9 +66,8 @@ class Finding:
 def column_cues(columns: Columns, required: list[str]) -> list[Cue]:
     """The strongest cues that follow a column, and those that the user asked for by name."""
     cues = sorted(columns.candidates(required), key=lambda cue: -cue.strength)
-    chosen = [cue for cue in cues if _follows_label(cue)][
-        : _N_WORD_CUES if columns.vectorizer.is_sparse else _N_COLUMN_CUES
-    ]
+    most = _N_WORD_CUES if columns.vectorizer.is_sparse else _N_COLUMN_CUES
+    chosen = [cue for cue in cues if _follows_label(cue)][:most]
     return chosen + [cue for cue in cues if cue.name in required and cue not in chosen]
 
 
@@ -106,9 +111,8 @@ class Search:
         self.sample = sample = columns.sample
         self.model = AdditiveModel(Ridge(columns.block.scaled, seed), sample.y, sample.n_classes)
         self.linear = LinearTrial(self.model.ridge.centred, sample, seed)
-        self.separation = (
-            0 if sample.sites is None else separation_of_sites(self.model.ridge, sample)
-        )
+        has_sites = sample.sites is not None
+        self.separation = separation_of_sites(self.model.ridge, sample) if has_sites else 0
         self.has_enough_rows = len(np.unique(sample.units)) >= _MIN_UNITS
         self.hidden: list[HiddenCue] = []
         step("looking for hidden cues")
@@ -123,25 +127,9 @@ class Search:
             cues += column_cues(self.columns, required)
         if not cues:
             return []
-        plain, findings = self.linear(self.sample.balanced), []
-        for cue in cues:
-            self.step("screening cues")
-            sites = None if cue.sample.sites is None else compare_sites(cue)
-            cue.by_site = sites is not None and sites.p_value < _BEYOND_DOUBT
-            refit = self.linear(cue.removed, cue) if cue.n_failing >= MIN_FAILING else plain
-            evidence = replace(
-                weigh(cue, plain, refit, sites),
-                separation=self.separation,
-                is_entangled=cue.kind == "column" or not self.columns.is_embedding,
-            )
-            if self.target is not None and evidence.is_removable:
-                evidence = replace(
-                    evidence, **compare_target(cue, self.model, self.target)._asdict()
-                )
-            is_labels_own = evidence.removed_holds < 1 / evidence.n_classes
-            if cue.kind != "hidden" or not is_labels_own:
-                findings.append(Finding(cue, evidence, sites, plain, refit))
-        distinct = _distinct(findings, required)
+        plain = self.linear(self.sample.balanced)
+        findings = [self._measure(cue, plain) for cue in cues]
+        distinct = _distinct([f for f in findings if not f.is_labels_own], required)
         for rank, finding in enumerate(sorted(distinct, key=lambda f: -f.harm[1]), 1):
             finding.evidence = replace(finding.evidence, rank=rank)
         self._measure_in_turn(distinct)
@@ -156,13 +144,28 @@ class Search:
         if self.target is None or any(f.evidence.explains_much for f in findings):
             return findings
         self.step("looking for cues that come apart")
-        cues = tied_cues(
-            self.columns.block.scaled, self.sample, self.target.block.scaled, self.seed
-        )
+        rows, unlabeled = self.columns.block.scaled, self.target.block.scaled
+        cues = tied_cues(rows, self.sample, unlabeled, self.seed)
         plain = self.linear(self.sample.balanced) if cues else np.zeros(0)
         tied = [Finding(cue, weigh(cue, plain, plain, None), None, plain, plain) for cue in cues]
         given = [finding for finding in findings if finding.cue.kind == "attribute"]
         return ranked(given + ranked([f for f in findings + tied if f not in given])[:max_cues])
+
+    def _measure(self, cue: Cue, plain: np.ndarray) -> Finding:
+        self.step("screening cues")
+        sites = None if self.sample.sites is None else compare_sites(cue)
+        cue.by_site = sites is not None and sites.p_value < _BEYOND_DOUBT
+        refit = self.linear(cue.removed, cue) if cue.n_failing >= MIN_FAILING else plain
+        evidence, shift = weigh(cue, plain, refit, sites), TargetTest()
+        if self.target is not None and evidence.is_removable:
+            shift = compare_target(cue, self.model, self.target)
+        evidence = replace(
+            evidence,
+            separation=self.separation,
+            is_entangled=cue.kind == "column" or not self.columns.is_embedding,
+            **shift._asdict(),
+        )
+        return Finding(cue, evidence, sites, plain, refit)
 
     def _measure_in_turn(self, findings: list[Finding]) -> None:
         """Measure each further unstable cue with the shortcuts before it removed.

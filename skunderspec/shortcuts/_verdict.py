@@ -12,14 +12,20 @@ from skunderspec.shortcuts._cue import Cue
 from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
 from skunderspec.shortcuts._weights import balance_classes
 
-MIN_FAILING, _FEW_ROWS = 5, 500
-_MIN_LEAN, _MIN_GAIN, _LEAST_GAIN = 0.05, 0.015, 0.003
-_WIDE_GAP, _NEARLY_ALWAYS = 0.7, 0.9
+MIN_FAILING = 5  # units, for there to be anything to weigh
+_FEW_ROWS = 500  # effective ones, up to which the smoothing is widest
+
+# Reliance: the gap in accuracy between the rows where the cue holds and fails, and the gain.
+_MIN_LEAN, _WIDE_GAP, _NEARLY_ALWAYS = 0.05, 0.7, 0.9
+_MIN_GAIN, _LEAST_GAIN = 0.015, 0.003
+
 # Sound predictors vary between sites too. In the benchmarks' tables they gain less than this, and
 # their log odds ratios have a smaller spread.
 _LARGE_GAIN, _MIN_SPREAD, _LARGE_SPREAD = 0.05, 0.7, 0.9
-_LEVEL, _MIN_LEARNT, _MAX_NESTING = 0.02, 0.1, 0.15
-_RECOGNISABLE, _MISLED = 0.5, 0.6
+_LEVEL = 0.02
+_MIN_LEARNT = 0.1  # accuracy beyond a guess's
+_MAX_NESTING, _RECOGNISABLE, _MISLED = 0.15, 0.5, 0.6
+
 _MAX_LEFT, _MAX_DRIFT = 0.5, 1
 
 
@@ -104,10 +110,9 @@ class Evidence:
         # Drift can pass for a weaker tie, and so can a change in how columns go together. Then
         # much must be at stake.
         is_doubtful = self.is_entangled or self.drift > _MAX_DRIFT
+        most = float(np.minimum(_MAX_LEFT, 1 - 3 * self.left_error))
         return {
-            "left": Limit(
-                self.left, float(np.minimum(_MAX_LEFT, 1 - 3 * self.left_error)), is_upper=True
-            ),
+            "left": Limit(self.left, most, is_upper=True),
             "stake": Limit(self.gain, _LARGE_GAIN if is_doubtful else 0),
         }
 
@@ -130,11 +135,9 @@ class Evidence:
     @property
     def shown_by(self) -> str | None:
         """What makes the cue a shortcut: "sites" or "target"."""
-        if self.is_leant_on:
-            return (
-                "sites" if _all_pass(self.sites) else "target" if _all_pass(self.target) else None
-            )
-        return None
+        if not self.is_leant_on:
+            return None
+        return "sites" if _all_pass(self.sites) else "target" if _all_pass(self.target) else None
 
     @property
     def verdict(self) -> str:
@@ -156,9 +159,8 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
     # If the cue is the label's own, its failures are noise, and the refit learns it backwards. So
     # the failing rows count for no more than the refit's accuracy on the others.
     where_holds, where_fails = cue.removed * cue.holds, cue.removed * cue.fails
-    surplus = np.average(smooth, weights=where_fails) - np.average(
-        smooth, weights=where_holds + 1e-12
-    )
+    on_holding = np.average(smooth, weights=where_holds + 1e-12)
+    surplus = np.average(smooth, weights=where_fails) - on_holding
     backwards = max(surplus, 0) * where_fails.sum() / (where_holds + where_fails).sum()
     evidence = replace(
         evidence,
