@@ -5,6 +5,7 @@ thing to predict, so no row is dropped and the labels decide whether they are br
 long tail has no gap, and is left as it is.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -20,7 +21,9 @@ _HEADROOM = 3
 # Beyond a gap, cells are this many times further from the median than all before it. It matters
 # where the column's spread is as many times its median deviation; a normal column has 1.5.
 _GAP = 3
-# Leaving far cells in place must raise the column's chi-squared statistic with y by this much.
+# This share of the further cells must lie beyond it. In a lognormal tail of sigma 3, 0.7 do.
+_FAR_SHARE = 0.75
+# Anything but the closest clipping must raise the column's chi-squared with y by this much.
 _CLEAR_GAIN = 10
 # With fewer far cells than this, one in a rare class could give that by chance.
 _MIN_CELLS_FOR_CLASSES = 20
@@ -30,24 +33,25 @@ _ROWS_TO_SCREEN, _ROWS_TO_EXAMINE = 256, 20_000
 @stored("bounds")
 @dataclass(frozen=True)
 class Bounds:
-    """Replaces each code, such as 99999 for a missing value, and clips every other cell."""
+    """Replaces errors and codes, such as 99999 for a missing value, and clips every other cell."""
 
     lower: np.ndarray  # (n_features,)
     upper: np.ndarray
-    codes: list[tuple[int, float, float]]  # a column, a value in it, and what stands in for that
+    # A column, the two ends of a range in it, and the value that replaces the cells there.
+    stand_ins: list[tuple[int, float, float, float]]
 
     def apply(self, block: np.ndarray) -> np.ndarray:
         """Bound a float64 block in place."""
-        for column, code, stand_in in self.codes:
-            block[np.isclose(block[:, column], code, rtol=1e-6, atol=0), column] = stand_in
+        for column, low, high, stand_in in self.stand_ins:
+            block[(low < block[:, column]) & (block[:, column] < high), column] = stand_in
         return np.clip(block, self.lower, self.upper, out=block)
 
     def apply_sparse(self, X: Matrix) -> Matrix:
         """A bounded copy. Zeros change only in columns that had few of them in training."""
         X = sparse.csr_array(X, dtype=np.float64, copy=True)
         X.sum_duplicates()
-        for column, code, stand_in in self.codes:
-            X.data[(X.indices == column) & np.isclose(X.data, code, rtol=1e-6, atol=0)] = stand_in
+        for column, low, high, stand_in in self.stand_ins:
+            X.data[(X.indices == column) & (low < X.data) & (X.data < high)] = stand_in
         zero = self.apply(np.zeros((1, X.shape[1])))
         X.data = X.data.clip(self.lower[X.indices], self.upper[X.indices]) - zero[0, X.indices]
         return X + sparse.csr_array(np.ones((X.shape[0], 1))) @ sparse.csr_array(zero)
@@ -57,8 +61,8 @@ class Bounds:
         return Bounds(
             np.where(is_kept, self.lower, other.lower),
             np.where(is_kept, self.upper, other.upper),
-            [c for c in self.codes if is_kept[c[0]]]
-            + [c for c in other.codes if not is_kept[c[0]]],
+            [c for c in self.stand_ins if is_kept[c[0]]]
+            + [c for c in other.stand_ins if not is_kept[c[0]]],
         )
 
 
@@ -70,7 +74,7 @@ def fit_bounds(
     ``extremes`` holds each column's minimum and maximum, and ``spreads`` what it would be divided
     by. Floats in ``y`` are a numeric target, and anything else is classes.
     """
-    (lower, upper), codes, has_changed = _widened(*extremes), [], False
+    (lower, upper), stand_ins, has_changed = _widened(*extremes), [], False
     suspects = _suspects(X, rows, extremes, spreads)
     rows = rows[sample_rows(len(rows), _ROWS_TO_EXAMINE)]
     for part in chunk_slices(len(suspects), len(rows)):
@@ -78,16 +82,16 @@ def fit_bounds(
         for column, values in zip(suspects[part].tolist(), block.T, strict=True):
             if found := _examine(values, y[rows], extremes[:, column], spreads[column]):
                 lower[column], upper[column] = found.lower, found.upper
-                codes += [(column, *pair) for pair in found.codes.items()]
+                stand_ins += [(column, *rule) for rule in found.stand_ins]
                 least, most = extremes[:, column]
-                has_changed |= bool(found.codes) or least < found.lower or most > found.upper
-    return Bounds(lower, upper, codes), has_changed
+                has_changed |= bool(found.stand_ins) or least < found.lower or most > found.upper
+    return Bounds(lower, upper, stand_ins), has_changed
 
 
 class _Clipping(NamedTuple):
     lower: float
     upper: float
-    codes: dict[float, float]
+    stand_ins: list[tuple[float, float, float]]
     statistic: float  # chi-squared, for the clipped column's correlation with the targets
 
 
@@ -95,51 +99,56 @@ def _examine(
     values: np.ndarray, y: np.ndarray, extremes: np.ndarray, spread: float
 ) -> _Clipping | None:
     """The closest clipping that keeps the column about as telling as any other does."""
-    (centre,), (distances,), (is_gap,) = _gaps(np.r_[values, extremes][:, None], np.array([spread]))
-    if not is_gap.any():
+    (centre,), (distances,), (margin,) = _distances(np.r_[values, extremes][:, None])
+    if spread <= _GAP * margin or not len(gaps := _gaps(distances[np.isfinite(distances)], margin)):
         return None
     distinct, positions, counts = np.unique(values, return_inverse=True, return_counts=True)
     cells = sparse.csr_array((np.ones(len(values)), (positions, np.arange(len(values)))))
-    totals, margin = cells @ _standardised(y), np.median(distances[np.isfinite(distances)])
+    totals = cells @ _standardised(y)
     is_rest = (distinct == 0) & (counts > len(values) / 2)  # or sparse columns would fill up
-    options = []
-    for reach in (*distances[:-1][is_gap], np.inf):
+    options: list[_Clipping] = []
+    for reach in (*gaps, np.inf):
         is_near = (np.abs(distinct - centre) <= reach) | is_rest
-        options.append(_clip(distinct, counts, totals, is_near, margin))
+        options += _clippings(distinct, counts, totals, is_near, margin)
         if y.dtype.kind != "f" and counts[~is_near].sum() < _MIN_CELLS_FOR_CLASSES:
             break
     best = max(option.statistic for option in options)
     return next(option for option in options if option.statistic >= best - _CLEAR_GAIN)
 
 
-def _clip(
+def _clippings(
     values: np.ndarray, counts: np.ndarray, totals: np.ndarray, is_near: np.ndarray, margin: float
-) -> _Clipping:
-    """Bring sorted distinct values next to the near ones. ``totals`` sums each one's targets.
+) -> Iterator[_Clipping]:
+    """Two ways to bring sorted distinct values to the near ones. ``totals`` sums their targets.
 
-    A far value that many rows share is a code. It goes where the near values' line through the
-    targets predicts its rows: to the middle if it tells nothing, and to an end if it tells much.
+    The first clips them. The second moves those of each side to where the near values' line through
+    the targets predicts their rows: to the middle if they tell nothing.
     """
+
+    def statistic(column: np.ndarray) -> float:
+        column = column / (np.abs(column).max() or 1.0)  # its square must not overflow
+        column -= counts @ column / counts.sum()
+        return np.square(column @ totals).sum() / max(counts @ column**2, np.finfo(float).tiny)
+
     near, n_near = values[is_near], counts[is_near].sum()
     low, high = near[0] - margin, near[-1] + margin
-    has_codes = totals.size > 0  # without labels, nothing says where one belongs
-    measured = values[is_near | (counts < max(5, counts.sum() / 200)) | (not has_codes)]
     lower, upper = _widened(low, high)
-    lower, upper = low if measured[0] < low else lower, high if measured[-1] > high else upper
-    clipped, is_code = values.clip(lower, upper), (values < measured[0]) | (values > measured[-1])
+    ends = low if values[0] < low else lower, high if values[-1] > high else upper
+    yield _Clipping(*ends, [], statistic(values.clip(*ends)))
 
-    mean = counts[is_near] @ near / n_near
-    if is_code.any() and (products := (near - mean) @ totals[is_near]).any():
-        slopes = products / (counts[is_near] @ (near - mean) ** 2)
-        excess = totals[is_code] / counts[is_code, None] - totals[is_near].sum(axis=0) / n_near
-        clipped[is_code] = mean + excess @ slopes / (slopes @ slopes)
-    clipped[is_code] = clipped[is_code].clip(low, high)
-    codes = dict(zip(values[is_code].tolist(), clipped[is_code].tolist(), strict=True))
-
-    clipped /= np.abs(clipped).max() or 1.0  # its square must not overflow
-    clipped -= counts @ clipped / counts.sum()
-    variance = max(counts @ clipped**2, np.finfo(float).tiny)
-    return _Clipping(lower, upper, codes, np.square(clipped @ totals).sum() / variance)
+    mean, moved, stand_ins = counts[is_near] @ near / n_near, values.copy(), []
+    if not (products := (near - mean) @ totals[is_near]).any():
+        return
+    slopes = products / (counts[is_near] @ (near - mean) ** 2)
+    for is_far, edge, end in (values < low, low, -np.inf), (values > high, high, np.inf):
+        if is_far.any():
+            excess = totals[is_far].sum(0) / counts[is_far].sum() - totals[is_near].sum(0) / n_near
+            moved[is_far] = stand_in = np.clip(
+                mean + excess @ slopes / (slopes @ slopes), low, high
+            )
+            halfway = (edge + np.clip(edge, *values[is_far][[0, -1]])) / 2
+            stand_ins.append((float(min(halfway, end)), float(max(halfway, end)), float(stand_in)))
+    yield _Clipping(lower, upper, stand_ins, statistic(moved))
 
 
 def _suspects(X: Matrix, rows: np.ndarray, extremes: np.ndarray, spreads: np.ndarray) -> np.ndarray:
@@ -151,15 +160,14 @@ def _suspects(X: Matrix, rows: np.ndarray, extremes: np.ndarray, spreads: np.nda
         logs = np.bincount(cells.col, np.log(np.abs(cells.data)), X.shape[1])
         typical = np.exp(logs / np.maximum(counts, 1))
         return np.flatnonzero((spreads > _GAP * typical) | (counts > len(rows) / 2))
-    rows, has_gap = rows[sample_rows(len(rows), _ROWS_TO_SCREEN)], np.zeros(X.shape[1], dtype=bool)
+    rows, deviations = rows[sample_rows(len(rows), _ROWS_TO_SCREEN)], np.zeros(X.shape[1])
     for part in chunk_slices(X.shape[1], 4 * len(rows)):
-        block = np.vstack([read_rows(X, (rows, part)), extremes[:, part]])
-        has_gap[part] = _gaps(block, spreads[part])[2].any(axis=1)
-    return np.flatnonzero(has_gap)
+        deviations[part] = _distances(np.vstack([read_rows(X, (rows, part)), extremes[:, part]]))[2]
+    return np.flatnonzero(spreads > _GAP * deviations)
 
 
-def _gaps(block: np.ndarray, spreads: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each column: its median, the sorted distances from it, and those that a gap follows.
+def _distances(block: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each column: its median, the sorted distances from it, and their median.
 
     A repeated value counts once, and its copies are given as infinitely far.
     """
@@ -168,10 +176,18 @@ def _gaps(block: np.ndarray, spreads: np.ndarray) -> tuple[np.ndarray, np.ndarra
     middle = np.isfinite(values).sum(axis=1, keepdims=True) // 2
     centres = np.take_along_axis(np.sort(values), middle, axis=1)
     distances = np.sort(np.abs(values - centres))
-    deviations = np.take_along_axis(distances, middle, axis=1)
-    inner, outer = distances[:, :-1], distances[:, 1:]
-    is_gap = (inner >= deviations) & (outer / _GAP > inner) & np.isfinite(outer)
-    return centres[:, 0], distances, is_gap & (spreads[:, None] > _GAP * deviations)
+    return centres[:, 0], distances, np.take_along_axis(distances, middle, axis=1)[:, 0]
+
+
+def _gaps(distances: np.ndarray, deviation: float) -> np.ndarray:
+    """The sorted distances that a gap follows. One that a few cells bridge counts too."""
+    outer = distances[distances >= deviation]
+    n_beyond = np.arange(len(outer))[::-1]
+    n_far = len(outer) - np.searchsorted(outer / _GAP, outer, side="right")
+    is_gap = (n_far == n_beyond) & (n_far > 0)
+    far_share = n_far / (n_beyond + 1)
+    is_gap[far_share.argmax()] |= far_share.max() > _FAR_SHARE
+    return outer[is_gap]
 
 
 def _widened(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -54,10 +54,15 @@ def test_far_cells_whose_size_tells_the_class_keep_it():
     assert_array_equal(fit_scaling(X, np.ones(N_ROWS), y).bound(X), X)
 
 
-def test_a_code_leaves_a_regression_its_slope():
+@pytest.mark.parametrize("kind", ["two codes", "all distinct", "of every size"])
+def test_far_cells_leave_a_regression_its_slope(kind):
     X, _, rng = table(0)
     y = 1.5 * X[:, 0] + rng.normal(size=N_ROWS)
-    X[:150, 0], X[150:300, 0] = 99999, -999
+    X[:300, 0] = {
+        "two codes": rng.choice([99999, -999], 300),
+        "all distinct": rng.uniform(1e3, 1e5, 300),
+        "of every size": rng.choice([-1, 1], 300) * 10 ** rng.uniform(0.7, 5, 300),
+    }[kind]
     bounded = fit_scaling(X, np.ones(N_ROWS), y).bound(X)
     assert LinearRegression().fit(bounded, y).coef_[0] == pytest.approx(1.5, abs=0.06)
 
