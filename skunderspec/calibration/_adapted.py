@@ -36,15 +36,6 @@ def _is_transformer(value: Any) -> bool:
     return hasattr(value, "fit") and hasattr(value, "transform") and not isinstance(value, type)
 
 
-def _to_unit_spread(rows: CalibrationRows) -> dict[str, Any]:
-    """The line that turns scores in any units into logits around the classes' frequencies."""
-    logits = _score_types.as_logits(rows.scores)
-    means = np.average(logits, axis=0, weights=rows.weights)
-    spread = np.sqrt(np.average((logits - means).var(axis=1), weights=rows.weights))
-    slope = 0.75 / spread if spread > 1e-9 * np.abs(means).max() else 0.0
-    return {"slope": slope, "intercepts": np.log(rows.class_frequencies) - slope * means}
-
-
 def _stack_rows(first: Any, second: Any) -> Any:
     if sparse.issparse(first):
         return sparse.vstack([first, second], "csr")
@@ -108,6 +99,8 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
         the labelled rows. 0 is the model as it is, and 1 the most.
     score_type_ : {"probability", "logit"}
         What the model's scores are.
+    score_range_ : ndarray of shape (2,)
+        The lowest and highest score of the labelled rows.
     n_features_in_ : int
         The number of columns of ``X``, where it is known.
     feature_names_in_ : ndarray of shape (n_features,)
@@ -195,6 +188,7 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
         if not weights.all() and hasattr(X, "__len__"):
             X = take_rows(X, rows.positions)
         _copies.refuse_counts(rows.scores, rows.labels, rows.codes, rows.weights)
+        self.score_range_ = np.array([rows.scores.min(), rows.scores.max()])
         if model is not None:
             rows = replace(rows, units=_copies.units_of_rows(X, rows.units, rows.labels))
         if not rows.has_class.all():
@@ -203,7 +197,7 @@ class AdaptedClassifier(Saved, ClassifierMixin, BaseEstimator):
                 "as a sign that it is rare here. If the rows were not drawn at random, add some."
             )
 
-        self._rescaling_ = None if _score_types.are_log_odds(rows) else _to_unit_spread(rows)
+        self._rescaling_ = _score_types.line_to_log_odds(rows)
         matrix, offsets = self._fit_features(X, rows, X_unlabeled)
         features = dense(matrix) + offsets
         units = (

@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.spatial.distance import cdist
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_consistent_length
 
-from skunderspec._evidence import count_evidence, find_units
+from skunderspec._evidence import count_evidence, find_units, sample_rows
 from skunderspec._rows import count_rows
 from skunderspec._validation import encode_groups
 
@@ -38,7 +39,28 @@ def join_near_copies(units: np.ndarray, features: np.ndarray, labels: np.ndarray
         nearest = standard[search.kneighbors(return_distance=False)[:, 0]]
         # Unrelated rows differ by 2.
         standard = standard[:, np.square(standard - nearest).mean(axis=0) < 0.5]
-    return find_units(standard, units, y=labels)
+    units = find_units(standard, units, y=labels)
+    fixed = _fixed_columns(features)
+    return find_units(fixed, units, y=labels) if fixed.size else units
+
+
+def _fixed_columns(features: np.ndarray) -> np.ndarray:
+    """The columns that a row shares exactly with the row most like it, as age and height are shared
+    between a patient's visits while the readings vary.
+    """
+    if not 1 < len(features) <= _MOST_ROWS_TO_COMPARE:
+        return features[:, :0]
+    steps = np.diff(np.sort(features, axis=0), axis=0) > 0
+    n_values, is_commonest = 1 + steps.sum(axis=0), features == np.median(features, axis=0)
+    # A column of mostly one value is shared by chance.
+    columns = features[:, (n_values <= 0.75 * len(features)) & (is_commonest.mean(axis=0) < 0.3)]
+    if not columns.size:
+        return columns
+    probes = sample_rows(len(columns), 50)
+    distances = cdist(columns[probes], columns, "hamming")
+    distances[np.arange(len(probes)), probes] = np.inf
+    shared = (columns[probes] == columns[distances.argmin(axis=1)]).mean(axis=0)
+    return columns[:, shared >= max(0.9 * shared.max(), 0.6)]
 
 
 def join_repeats(units: np.ndarray, values: np.ndarray, outcomes: np.ndarray) -> np.ndarray:

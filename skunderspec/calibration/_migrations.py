@@ -58,3 +58,4 @@ def migrate_adapted(state: State, version: int) -> None:
     state["columns_used_"] = [names[column] if names else column for column in used]
     state |= {"_share_from_0_to_1_": 1.0, "_rescaling_": None}
     state |= {"held_out_gain_": np.nan, "held_out_gain_se_": np.nan}
+    state["score_range_"] = np.full(2, np.nan)

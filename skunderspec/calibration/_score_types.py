@@ -1,5 +1,7 @@
 """Whether bare scores are probabilities or logits, and refusing those in other units."""
 
+from typing import Any
+
 import numpy as np
 from scipy.special import log_softmax
 
@@ -8,6 +10,7 @@ from skunderspec.calibration._scores import CalibrationRows
 
 # How often a batch of logits may be mistaken for probabilities.
 _FALSE_ALARM = 1e-6
+_ROWS_TO_JUDGE = 20
 
 
 def guess_score_type(scores: np.ndarray, counted: np.ndarray | slice) -> str:
@@ -17,6 +20,7 @@ def guess_score_type(scores: np.ndarray, counted: np.ndarray | slice) -> str:
     values = np.full_like(scores, np.nan)
     values[counted] = scores[counted]
     _refuse_strays(values, min_fractions=5)
+    _refuse_codes(values)
     return "logit"
 
 
@@ -25,8 +29,10 @@ def share_from_0_to_1(scores: np.ndarray) -> float:
     return (np.count_nonzero(((scores >= 0) & (scores <= 1)).all(axis=1)) + 1) / (len(scores) + 2)
 
 
-def check_units(scores: np.ndarray, score_type: str, fitted_share: float) -> None:
-    """Refuse new scores that are clearly not of the type that was fitted.
+def check_units(
+    scores: np.ndarray, score_type: str, fitted_share: float, fitted_range: Any = (np.nan, np.nan)
+) -> None:
+    """Refuse new scores that are clearly not in the units that were fitted.
 
     ``fitted_share`` is `share_from_0_to_1` of the fitted scores.
     """
@@ -38,6 +44,13 @@ def check_units(scores: np.ndarray, score_type: str, fitted_share: float) -> Non
                 f"The scores at fit were not probabilities, {found}, as probabilities do. Pass "
                 "scores in the units of fit, such as logits or percentages."
             )
+        old, new = _name_units(*fitted_range), _name_units(low, high)
+        if old and new and old != new and scores.shape[1] == 1 and len(scores) >= _ROWS_TO_JUDGE:
+            raise ValueError(
+                f"The scores at fit ran from {fitted_range[0]:g} to {fitted_range[1]:g}, as {old} "
+                f"do, {found}, as {new} do. Pass scores in the units of fit."
+            )
+        _refuse_codes(scores)
         return
     # A little way past the ends, the map has its end values.
     if (low < -1 or high > 2) and np.mean((scores < 0) | (scores > 1)) > 0.5:
@@ -52,6 +65,13 @@ def check_units(scores: np.ndarray, score_type: str, fitted_share: float) -> Non
 def _look_like_probabilities(low: float, high: float) -> bool:
     # Scores that lie mostly below 0 are no probabilities, however small they are.
     return are_probabilities(np.array([low, high])) and (low >= 0 or -low < high / 2)
+
+
+def _name_units(low: float, high: float) -> str:
+    """Empty unless the range is typical of one kind of score."""
+    if low < -1 and high < 15:
+        return "logits"
+    return "percentages" if low >= 0 and 20 < high <= 100 else ""
 
 
 def _too_many_probabilities(scores: np.ndarray, fitted_share: float) -> bool:
@@ -77,6 +97,27 @@ def _refuse_strays(scores: np.ndarray, min_fractions: int) -> None:
         )
 
 
+def _refuse_codes(scores: np.ndarray) -> None:
+    """Refuse a whole number far from fractional scores, such as 999 among logits or percentages.
+
+    Among several columns it may be a mask that rules a class out.
+    """
+    if scores.shape[1] > 1:
+        return
+    ends = [end for end in (np.nanmin(scores), np.nanmax(scores)) if not end % 1]
+    rest = scores[np.isfinite(scores) & ~np.isin(scores, ends)] if ends else np.empty(0)
+    if np.count_nonzero(rest % 1) < _ROWS_TO_JUDGE:
+        return
+    for end in ends:
+        if np.abs(rest - end).min() > 5 * np.ptp(rest) > 0:
+            rows = np.flatnonzero(scores == end)
+            raise ValueError(
+                f"The scores run from {rest.min():g} to {rest.max():g}, but row {rows[0]} holds "
+                f"{end:g}, as {len(rows):,} in all do. If that stands for a missing score, drop "
+                "those rows. If it stands for certainty, clip it to the others' range."
+            )
+
+
 def are_log_odds(rows: CalibrationRows) -> bool:
     """False for unbounded scores that are absurd as logits, as percentages and points are.
 
@@ -85,18 +126,38 @@ def are_log_odds(rows: CalibrationRows) -> bool:
     if rows.score_type == "probability":
         return True
     logits = as_logits(rows.scores)
-    losses = -log_softmax(logits, axis=1)[np.arange(len(logits)), rows.labels]
-    loss = np.average(losses, weights=rows.weights)
-    frequencies = rows.class_frequencies
+    loss, frequencies = _log_loss(logits, rows), rows.class_frequencies
     entropy = -frequencies @ np.log(frequencies)
     is_worse = loss > 3 * entropy and (loss - entropy) * rows.sizes.sum() > 10
     return not (is_worse or np.median(np.ptp(logits, axis=1)) > 30)
 
 
+def line_to_log_odds(rows: CalibrationRows) -> dict[str, Any] | None:
+    """The line that gives scores in other units the usual spread of logits. None for log odds."""
+    if rows.score_type == "probability":
+        return None
+    logits = as_logits(rows.scores)
+    means = np.average(logits, axis=0, weights=rows.weights)
+    spread = np.sqrt(np.average((logits - means).var(axis=1), weights=rows.weights))
+    slope = 0.75 / spread if spread > 1e-9 * np.abs(means).max() else 0.0
+    intercepts = np.log(rows.class_frequencies) - slope * means
+    # Scores that hardly vary may be a weak model's logits, so the labels must speak for the line.
+    gain = _log_loss(logits, rows) - _log_loss(slope * logits + intercepts, rows)
+    are_too_close = slope > 4 and gain * rows.sizes.sum() > 2
+    if are_log_odds(rows) and not are_too_close:
+        return None
+    return {"slope": slope, "intercepts": intercepts}
+
+
+def _log_loss(logits: np.ndarray, rows: CalibrationRows) -> float:
+    losses = -log_softmax(logits, axis=1)[np.arange(len(logits)), rows.labels]
+    return np.average(losses, weights=rows.weights)
+
+
 def require_log_odds(rows: CalibrationRows) -> None:
     """For maps that take 0 to mean even odds. Scores of both signs may be merely overconfident."""
-    is_one_sided = rows.scores.shape[1] == 1 and len(rows.scores) >= 20 and rows.scores.min() >= 0
-    if is_one_sided and not are_log_odds(rows):
+    is_one_sided = rows.scores.shape[1] == 1 and rows.scores.min() >= 0
+    if is_one_sided and len(rows.scores) >= _ROWS_TO_JUDGE and not are_log_odds(rows):
         raise ValueError(
             f"The scores run from {rows.scores.min():g} to {rows.scores.max():g}, and are neither "
             "probabilities nor logits. Divide percentages by 100. For points, use a sigmoid or an "

@@ -201,7 +201,8 @@ def given_scores(owner: Any, scores: Any, name: str) -> np.ndarray:
     """Reduced scores from the user, which must be in the units that ``owner`` was fitted on."""
     checked = _scores.check_scores(scores, owner.classes_, name)
     reduced = _scores.reduce_columns(checked, owner.score_type_, len(owner.classes_))
-    _score_types.check_units(checked, owner.score_type_, owner._share_from_0_to_1_)
+    fitted_range = getattr(owner, "score_range_", (np.nan, np.nan))
+    _score_types.check_units(checked, owner.score_type_, owner._share_from_0_to_1_, fitted_range)
     return reduced
 
 

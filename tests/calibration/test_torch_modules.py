@@ -88,7 +88,7 @@ def test_logits_that_happen_to_lie_between_0_and_1_stay_logits():
 def test_torchscript_hides_its_sigmoid_so_the_user_must_say():
     layer = nn.Linear(6, 1)
     scripted = torch.jit.script(nn.Sequential(layer, nn.Sigmoid()))
-    with pytest.raises(ValueError, match='sigmoid.*output="probability"'):
+    with pytest.raises(ValueError, match=r'sigmoid.*output="probability"'):
         probabilities(scripted)
     assert_allclose(probabilities(scripted, output="probability"), expected_from(layer), atol=1e-6)
 
