@@ -36,7 +36,7 @@ class FrozenOnFirstUse(FrozenEstimator):
     """Each test brings its own columns and labels, which no one frozen model could serve."""
 
     def fit(self, X, y):
-        return FrozenEstimator(LogisticRegression(C=0.01, tol=1e-8).fit(X, y))
+        return FrozenEstimator(LogisticRegression(C=0.01, solver="newton-cholesky").fit(X, y))
 
 
 _NETWORK = {"hidden_layer_sizes": (8,), "max_iter": 6, "random_state": 0}

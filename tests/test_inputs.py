@@ -172,7 +172,7 @@ def test_the_scale_of_a_column_changes_nothing(case):
 
 @each([cases.REWEIGHTED, cases.CLOVE, cases.IRM])
 def test_a_wild_cell_hardly_moves_the_other_rows(case):
-    linear = {"hidden_layer_sizes": (), "max_iter": 30} if case in cases.NETWORKS else {}
+    linear = {"hidden_layer_sizes": (), "max_iter": 100} if case in cases.NETWORKS else {}
     spoiled = X.copy()
     spoiled[7, 0] = 99999
     found = fitted_output(case.make(**linear), spoiled, Y, SITES)

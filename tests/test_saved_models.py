@@ -107,6 +107,8 @@ def contents(thing):
     """Any result or estimator as nested plain values."""
     if isinstance(thing, pd.DataFrame):
         return thing.to_dict()
+    if isinstance(thing, list | tuple):
+        return [contents(item) for item in thing]
     if isinstance(thing, np.ndarray) or not hasattr(thing, "__dict__"):
         return thing
     return type(thing), {name: contents(value) for name, value in vars(thing).items()}

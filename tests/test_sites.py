@@ -34,7 +34,9 @@ def count_environments(estimator, X, y):
 
 def test_the_sites_matter_on_these_rows(case):
     shuffled = np.random.default_rng(0).permutation(SITES)
-    real, other = (fitted_output(case.make(), X, Y, sites) for sites in (SITES, shuffled))
+    # Its default weighs these equal sites as it weighs their rows.
+    minimax = {"objective": "brier"} if case is cases.LOGISTIC else {}
+    real, other = (fitted_output(case.make(**minimax), X, Y, sites) for sites in (SITES, shuffled))
     assert np.abs(real - other).max() > 0.002
 
 

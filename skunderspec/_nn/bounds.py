@@ -27,6 +27,8 @@ _FAR_SHARE = 0.75
 _CLEAR_GAIN = 10
 # With fewer far cells than this, one in a rare class could give that by chance.
 _MIN_CELLS_FOR_CLASSES = 20
+# So few rows often have a small median deviation by chance.
+_FEW_ROWS = 50
 _ROWS_TO_SCREEN, _ROWS_TO_EXAMINE = 256, 20_000
 
 
@@ -100,7 +102,9 @@ def _examine(
 ) -> _Clipping | None:
     """The closest clipping that keeps the column about as telling as any other does."""
     (centre,), (distances,), (margin,) = _distances(np.r_[values, extremes][:, None])
-    if spread <= _GAP * margin or not len(gaps := _gaps(distances[np.isfinite(distances)], margin)):
+    if spread <= _GAP * margin * (1 + _FEW_ROWS / len(values)):
+        return None
+    if not len(gaps := _gaps(distances[np.isfinite(distances)], margin)):
         return None
     distinct, positions, counts = np.unique(values, return_inverse=True, return_counts=True)
     cells = sparse.csr_array((np.ones(len(values)), (positions, np.arange(len(values)))))

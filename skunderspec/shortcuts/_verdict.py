@@ -50,6 +50,7 @@ class Evidence:
     n_failing: int  # units
     holds: float = np.nan
     fails: float = np.nan
+    holds_error: float = np.nan
     lean_error: float = np.nan  # of holds - fails
     removed_holds: float = np.nan
     removed_fails: float = np.nan
@@ -81,6 +82,8 @@ class Evidence:
             "n_marked": Limit(self.n_failing, MIN_FAILING),
             "plain_accuracy": Limit(self.fails, self.holds - margin, is_upper=True),
             "gain": Limit(self.gain, needed),
+            # A model that only guesses leans on nothing, however its luck is spread.
+            "holding_accuracy": Limit(self.holds, 1 / self.n_classes + 3 * self.holds_error),
         }
 
     @property
@@ -164,6 +167,7 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
     backwards = max(surplus, 0) * where_fails.sum() / (where_holds + where_fails).sum()
     evidence = replace(
         evidence,
+        holds_error=holds.error,
         lean_error=float(np.hypot(holds.error, fails.error)),
         removed_holds=_accuracy(cue, refit, cue.holds).mean,
         removed_fails=_accuracy(cue, refit, cue.fails).mean,

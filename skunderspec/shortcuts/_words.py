@@ -10,6 +10,7 @@ from skunderspec.shortcuts._tied import TiedReader
 CHECK_NAMES = {
     "n_marked": "rows or clusters in which it fails",
     "plain_accuracy": "accuracy where it fails",
+    "holding_accuracy": "accuracy where it holds",
     "gain": "gain from removing it",
     "p_value": "sites: p-value of a common odds ratio",
     "spread": "sites: spread of the log odds ratio",

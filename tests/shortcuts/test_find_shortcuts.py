@@ -148,7 +148,7 @@ def test_the_reports_counts_are_those_of_the_rows(ward):
     assert ward.table["agreement"][0] == pytest.approx(holds.mean())
     assert_allclose(ward.by_environment(0)["agreement"], holds.groupby(HOSPITAL.groups).mean())
     assert_array_equal(ward.cells(0)["rows"].unstack(), pd.crosstab(HOSPITAL.y, ~HOSPITAL.ordered))
-    assert ward.checks(0)["outcome"].tolist() == ["passed"] * 8 + ["not reached"] * 2
+    assert ward.checks(0)["outcome"].tolist() == ["passed"] * 9 + ["not reached"] * 2
 
 
 def test_the_weights_remove_a_cue_within_each_site(ward):

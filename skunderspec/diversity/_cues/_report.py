@@ -51,8 +51,8 @@ class Cues(Saved):
     >>> from skunderspec.datasets import make_redundant_cues
     >>> data = make_redundant_cues(500, n_cues=2, n_noise_features=2, random_state=0)
     >>> cues = DiverseEnsembleClassifier(random_state=0).fit(data.X, data.y).cues_
-    >>> cues.source, cues.feature_groups.tolist()
-    ('columns', [0, 0, 0, 0, 0, 1, 1, 1, 1, 1, -1, -1])
+    >>> cues.source, sorted((cues.feature_groups == cue).nonzero()[0].tolist() for cue in (0, 1))
+    ('columns', [[0, 1, 2, 3, 4], [5, 6, 7, 8, 9]])
     """
 
     source: str | None
