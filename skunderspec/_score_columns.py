@@ -91,8 +91,21 @@ def refuse_reversed(
     """
     if classes.tolist() in (list(range(len(classes))), [-1, 1]):
         return
+    if found := find_reversed(scores, codes, len(classes)):
+        code, auc = found
+        raise ValueError(
+            f"Going by the sorted order of the classes ({quote(classes)}), the scores were "
+            f"read as those of {quote(classes[code : code + 1])}, but they are clearly lower "
+            f"for that class (AUC {auc:.2f}), so they seem to be another's. {remedy}"
+        )
+
+
+def find_reversed(
+    scores: np.ndarray, codes: np.ndarray, n_classes: int
+) -> tuple[int, float] | None:
+    """The first class whose scores are clearly lower in its own rows, and their AUC."""
     columns, rng = scores.reshape(len(scores), -1).T, np.random.default_rng(0)
-    for code, column in zip(range(len(classes))[-len(columns) :], columns, strict=True):
+    for code, column in zip(range(n_classes)[-len(columns) :], columns, strict=True):
         own, others = (
             rng.choice(part, min(len(part), _ROWS_TO_RANK), replace=False)
             for part in (column[codes == code], column[codes != code])
@@ -103,11 +116,8 @@ def refuse_reversed(
         error = np.sqrt((1 / len(own) + 1 / len(others)) / 12)
         # A useless model is refused less than once in a thousand times.
         if 0.5 - auc > max(norm.isf(0.001 / len(columns)) * error, 0.05):
-            raise ValueError(
-                f"Going by the sorted order of the classes ({quote(classes)}), the scores were "
-                f"read as those of {quote(classes[code : code + 1])}, but they are clearly lower "
-                f"for that class (AUC {auc:.2f}), so they seem to be another's. {remedy}"
-            )
+            return code, auc
+    return None
 
 
 def has_names(scores: Any) -> bool:

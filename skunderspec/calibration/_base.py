@@ -21,6 +21,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from skunderspec._parameters import N_JOBS, NONE, Rule, fit_method, integer, one_of
 from skunderspec._saving import Saved
+from skunderspec._score_columns import find_reversed
 from skunderspec._searches import UsesGroups
 from skunderspec._validation import quote, warn_of_weak_environments
 from skunderspec._warn import warn
@@ -56,7 +57,13 @@ def accept_what_it_does(model: Any, tags: Tags) -> Tags:
 
 
 def warn_of_thin_rows(rows: CalibrationRows, model: Any, has_groups: bool) -> None:
-    """Name the classes and environments about which the rows say little."""
+    """Name the classes and environments about which the rows and their scores say little."""
+    if len(rows.classes) == 2 and (found := find_reversed(rows.scores, rows.labels, 2)):
+        warn(
+            f"The scores are read as those of {quote(rows.classes[1:])}, but they are clearly "
+            f"lower for that class (AUC {found[1]:.2f}), so no increasing map does better than a "
+            "constant. If a high score means a low risk, reverse the scores."
+        )
     if not rows.has_class.all():
         hint = " If X holds features and not scores, pass the model as estimator." * (model is None)
         warn(

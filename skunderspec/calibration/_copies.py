@@ -1,10 +1,14 @@
 """Which rows are one piece of evidence, also where there are only scores to tell by."""
 
+import warnings
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 from scipy.spatial.distance import cdist
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_consistent_length
@@ -14,6 +18,7 @@ from skunderspec._rows import count_rows
 from skunderspec._validation import encode_groups
 
 _MOST_COPIES, _MOST_ROWS_TO_COMPARE, _MOST_ROWS_TO_SORT = 20, 3000, 100_000
+_MOST_NEIGHBOURS, _FEWEST_JOINED, _MOST_JOINED = 50, 10, 1000
 
 
 def units_of_rows(
@@ -61,6 +66,38 @@ def _fixed_columns(features: np.ndarray) -> np.ndarray:
     distances[np.arange(len(probes)), probes] = np.inf
     shared = (columns[probes] == columns[distances.argmin(axis=1)]).mean(axis=0)
     return columns[:, shared >= max(0.9 * shared.max(), 0.6)]
+
+
+def join_neighbours(
+    units: np.ndarray, features: np.ndarray, residuals: np.ndarray
+) -> np.ndarray | None:
+    """Larger units if neighbours from different ones share their errors, and else None.
+
+    Visits that differ too much to pass for copies still lie close, and are wrong together.
+    """
+    n_units = units.max() + 1
+    if not features.size or not _FEWEST_JOINED < n_units <= _MOST_ROWS_TO_SORT:
+        return None
+    means = csr_array((1 / np.bincount(units)[units], (units, np.arange(len(units)))))
+    features, residuals, probes = means @ features, means @ residuals, sample_rows(n_units, 1000)
+    search = NearestNeighbors(n_neighbors=min(_MOST_NEIGHBOURS, n_units), algorithm="brute")
+    nearest = search.fit(features).kneighbors(features[probes], return_distance=False)
+    is_other = nearest != probes[:, None]
+    is_other[is_other.all(axis=1), -1] = False  # among equal rows, a row may not find itself
+    ranks = nearest[is_other].reshape(len(probes), -1).T
+    products = np.array([np.sum(residuals[probes] * residuals[rank], axis=1) for rank in ranks])
+    # Two standard errors, where a pair may be counted from both of its ends.
+    if products[0].sum() <= 2 * np.sqrt(2) * np.linalg.norm(products[0]):
+        return None
+    correlations = products.sum(axis=1) / np.square(residuals[probes]).sum()
+    design_effect = 1 + correlations[np.minimum.accumulate(correlations) > 0].sum()
+    # Patients overlap, so a row's neighbours show only about half of its patient's rows.
+    n_joined = max(int(n_units / (2 * design_effect)), _FEWEST_JOINED)
+    if n_joined > _MOST_JOINED:  # that much evidence leaves little to overfit
+        return None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # fewer distinct rows than clusters
+        return KMeans(n_joined, max_iter=10, random_state=0).fit_predict(features)[units]
 
 
 def join_repeats(units: np.ndarray, values: np.ndarray, outcomes: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 from scipy.special import log_softmax, softmax
 
 from skunderspec._evidence import Gain, assign_folds, evidence_weights, paired_gain
-from skunderspec.calibration._copies import join_repeats
+from skunderspec.calibration._copies import join_neighbours, join_repeats
 
 _N_FOLDS = 5
 # A model's certainty beyond this says little, and keeps only enough slope to rank the rows.
@@ -90,7 +90,19 @@ def fit_corrections(
 
     The gain is the held-out fall in the Brier score from the probabilities ``unadapted``.
     """
-    cases = _distinct_cases(_centred(logs, _TAIL_SLOPE), features, labels, weights, units)
+    z = _centred(logs, _TAIL_SLOPE)
+    cases = _distinct_cases(z, features, labels, weights, units)
+    corrections, adapted = _fit_cases(cases)
+    residuals = cases.counts / cases.counts.sum(axis=1, keepdims=True) - adapted
+    if (joined := join_neighbours(cases.units, cases.features, residuals)) is not None:
+        cases = _distinct_cases(z, features, labels, weights, joined[cases.of_rows])
+        corrections, adapted = _fit_cases(cases)
+    falls = _squared_errors(unadapted, labels) - _squared_errors(adapted[cases.of_rows], labels)
+    return corrections, paired_gain(falls, cases.units[cases.of_rows], weights)
+
+
+def _fit_cases(cases: _Cases) -> tuple[Corrections, np.ndarray]:
+    """The corrections, and each case's held-out probabilities."""
     z, counts = cases.z, cases.counts
     # Units that are neighbours in error go to different folds, which so get like shares of it.
     folds = assign_folds(cases.units, _N_FOLDS, strata=cases.units // _N_FOLDS, random_state=0)
@@ -116,14 +128,12 @@ def fit_corrections(
     log_odds = np.array([prior.log_odds for prior in priors]) + _TRUST * likelihoods.sum(axis=0)
     # Each fold is judged under weights that its own labels did not help to choose.
     fold_weights = softmax(log_odds - _TRUST * likelihoods, axis=1)
-    adapted = np.einsum("np,pnk->nk", fold_weights[folds], held_out)[cases.of_rows]
-    falls = _squared_errors(unadapted, labels) - _squared_errors(adapted, labels)
-    gain = paired_gain(falls, cases.units[cases.of_rows], weights)
+    adapted = np.einsum("np,pnk->nk", fold_weights[folds], held_out)
 
     slopes, rest = np.split(np.array(parameters), [1], axis=1)
     rest = rest.reshape(len(rest), -1, z.shape[1])
     fitted = 1 + slopes[:, 0], rest[:, 0], axes @ rest[:, 1:]
-    return Corrections(softmax(log_odds), *fitted, _TAIL_SLOPE), gain
+    return Corrections(softmax(log_odds), *fitted, _TAIL_SLOPE), adapted
 
 
 def _fold_likelihoods(held_out: np.ndarray, counts: np.ndarray, folds: np.ndarray) -> np.ndarray:

@@ -75,11 +75,24 @@ def shift_prevalence(y_prob: ArrayLike, *, source: Any, target: Any) -> np.ndarr
             f"source is {source!r}, so the model has never met some class, and its probability "
             "cannot be scaled. Pass a prevalence strictly between 0 and 1."
         )
+    if isinstance(source, Real) and not is_single and not order:
+        _refuse_other_class(probabilities, source)
     shifted = probabilities.clip(0, 1) * (new / old)
     # A row that was sure of a class that does not occur says nothing about the others.
     shifted[~shifted.any(axis=1)] = new
     shifted /= shifted.sum(axis=1, keepdims=True)
     return shifted[:, 1].reshape(given.shape) if is_single else shifted
+
+
+def _refuse_other_class(probabilities: np.ndarray, source: Any) -> None:
+    """Calibrated probabilities average to their class's prevalence."""
+    first, second = probabilities.mean(axis=0)
+    if len(probabilities) >= 20 and abs(second - source) > 0.5 and abs(first - source) < 0.1:
+        raise ValueError(
+            f"source={source:g} is read as the share of the second column's class, but that column "
+            f"averages {second:.2g}, and the first {first:.2g}. Pass only the column that you "
+            "mean, or a share for each class."
+        )
 
 
 def _classes_of_columns(y_prob: Any, shares: dict[Any, Any], columns: np.ndarray) -> list[Any]:

@@ -45,7 +45,7 @@ class Sigmoids:
         weights = rows.weights / rows.weights.sum()
         self.centres = weights @ logits
         spreads = np.sqrt(weights @ (logits - self.centres) ** 2)
-        self.scales = np.where(np.ptp(logits, axis=0) > 0, spreads, 1)
+        self.scales = np.where((np.ptp(logits, axis=0) > 0) & (spreads > 0), spreads, 1)
         self.logits = (logits - self.centres) / self.scales
         self.start = np.r_[np.zeros(len(self.fittable)), logit(weights @ self.events)]
         self.lowest = np.repeat([0, -np.inf], len(self.fittable))

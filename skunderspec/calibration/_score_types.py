@@ -10,7 +10,7 @@ from skunderspec.calibration._scores import CalibrationRows
 
 # How often a batch of logits may be mistaken for probabilities.
 _FALSE_ALARM = 1e-6
-_ROWS_TO_JUDGE = 20
+_ROWS_TO_JUDGE, _FAR_IN_LOG_ODDS = 20, 20
 
 
 def guess_score_type(scores: np.ndarray, counted: np.ndarray | slice) -> str:
@@ -44,11 +44,10 @@ def check_units(
                 f"The scores at fit were not probabilities, {found}, as probabilities do. Pass "
                 "scores in the units of fit, such as logits or percentages."
             )
-        old, new = _name_units(*fitted_range), _name_units(low, high)
-        if old and new and old != new and scores.shape[1] == 1 and len(scores) >= _ROWS_TO_JUDGE:
+        if _have_other_units(scores, *fitted_range):
             raise ValueError(
-                f"The scores at fit ran from {fitted_range[0]:g} to {fitted_range[1]:g}, as {old} "
-                f"do, {found}, as {new} do. Pass scores in the units of fit."
+                f"The scores at fit ran from {fitted_range[0]:g} to {fitted_range[1]:g}, {found}. "
+                "Pass scores in the units of fit, such as logits, percentages or points."
             )
         _refuse_codes(scores)
         return
@@ -65,6 +64,15 @@ def check_units(
 def _look_like_probabilities(low: float, high: float) -> bool:
     # Scores that lie mostly below 0 are no probabilities, however small they are.
     return are_probabilities(np.array([low, high])) and (low >= 0 or -low < high / 2)
+
+
+def _have_other_units(scores: np.ndarray, fitted_low: float, fitted_high: float) -> bool:
+    """Whether most lie far from the fitted range, or the two ranges are of different kinds."""
+    if scores.shape[1] > 1 or len(scores) < _ROWS_TO_JUDGE:
+        return False
+    middle, reach = np.median(scores), max((fitted_high - fitted_low) / 2, _FAR_IN_LOG_ODDS)
+    kinds = {_name_units(fitted_low, fitted_high), _name_units(scores.min(), scores.max())}
+    return middle < fitted_low - reach or middle > fitted_high + reach or len(kinds - {""}) > 1
 
 
 def _name_units(low: float, high: float) -> str:

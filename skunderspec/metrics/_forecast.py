@@ -13,7 +13,7 @@ from skunderspec._validation import encode_groups, quote
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
 from skunderspec.metrics._combining import KnownSite, combine_sites, describe_known, describe_new
-from skunderspec.metrics._new_site import how_unlike, read_new_probabilities
+from skunderspec.metrics._new_site import how_unlike, read_new_probabilities, refuse_decisions
 from skunderspec.metrics._numeric import NumericPredictions, check_column
 from skunderspec.metrics._predictions import lift_to_edges
 from skunderspec.metrics._site import ReportSettings, each_site, read_sample
@@ -159,6 +159,7 @@ def environment_forecast(
             scores = check_column(y_prob_new, "y_prob_new")
         else:
             scores = read_new_probabilities(y_prob_new, y_true, y_prob, labels, pos_label)
+            refuse_decisions(scores, sample.predictions[1])
             scores = lift_to_edges(scores, y_prob_new, settings.edges())
         new = describe_new(scores, _new_units(len(scores), clusters_new), threshold, is_numeric)
     elif clusters_new is not None:

@@ -51,6 +51,15 @@ def read_new_probabilities(
     return scores if pos_label is None else scores[:, classes.tolist().index(pos_label)]
 
 
+def refuse_decisions(new: np.ndarray, known: np.ndarray) -> None:
+    """The output of ``predict`` would promise a site where the model is never wrong."""
+    if np.isin(new, (0, 1)).all() and np.isin(known, (0, 1)).mean() < 0.2:
+        raise ValueError(
+            "y_prob_new holds only 0 and 1, unlike y_prob. Pass the output of predict_proba, not "
+            "of predict."
+        )
+
+
 class CaseMix(NamedTuple):
     """Where a site's scores lie: its predictions, or the log odds of its probabilities."""
 

@@ -11,6 +11,7 @@ from sklearn.model_selection import BaseCrossValidator
 from sklearn.utils import check_consistent_length
 from sklearn.utils.multiclass import type_of_target
 
+from skunderspec._evidence import find_units
 from skunderspec._parameters import NONE, RANDOM_STATE, check_parameter, integer, number
 from skunderspec._rows import count_rows
 from skunderspec._validation import check_groups, encode_groups, quote
@@ -23,7 +24,8 @@ class WithinEnvironmentSplit(BaseCrossValidator):
     """Hold out the same share of every environment, and of each class within it.
 
     Every environment is then on both sides of each split, so a scorer can compare them. This
-    measures how a model does in the known ones; ``LeaveOneGroupOut`` asks about a new one.
+    measures how a model does in the known ones; ``LeaveOneGroupOut`` asks about a new one. Near
+    copies of a row, such as one patient's visits, stay on one side and count as one row.
 
     Parameters
     ----------
@@ -79,7 +81,7 @@ class WithinEnvironmentSplit(BaseCrossValidator):
         Parameters
         ----------
         X : array-like of shape (n_samples, ...)
-            Only its length is used.
+            The rows, which are read only to find near copies.
         y : array-like of shape (n_samples,), default=None
             Class labels to stratify by. Continuous targets are ignored.
         groups : array-like of shape (n_samples,), default=None
@@ -93,24 +95,30 @@ class WithinEnvironmentSplit(BaseCrossValidator):
         n_samples = count_rows(X)
         check_consistent_length(range(n_samples), y)
         stride = self.n_splits if self.test_size is None else 1 / self.test_size
-        if n_samples < max(stride, 2):
-            raise ValueError(f"{n_samples} rows are too few for {self!r}. Use fewer splits.")
         names, codes = check_groups(groups, np.ones(n_samples))
-        _warn_of_small(names[np.bincount(codes) < stride])
+        classes = _class_codes(y, n_samples)
+        # Copies in two environments are two units, so that each environment keeps its share.
+        _, rows, units = np.unique(
+            find_units(X, y=classes, sites=codes) * len(names) + codes,
+            return_index=True,
+            return_inverse=True,
+        )
+        if (n_units := len(rows)) < max(stride, 2):
+            raise ValueError(f"{n_units} rows are too few for {self!r}. Use fewer splits.")
+        _warn_of_small(names[np.bincount(codes[rows]) < stride])
 
-        # Every stride-th row of this order is a fair share of each environment and class.
-        shuffle = make_rng(self.random_state).permutation(n_samples)
-        order = np.lexsort((shuffle, _class_codes(y, n_samples), codes))
-        firsts = np.floor(np.arange(n_samples / stride) * stride + 1e-9).astype(np.intp)
+        # Every stride-th unit of this order is a fair share of each environment and class.
+        shuffle = make_rng(self.random_state).permutation(n_units)
+        order = np.lexsort((shuffle, *([] if classes is None else [classes[rows]]), codes[rows]))
+        firsts = np.floor(np.arange(n_units / stride) * stride + 1e-9).astype(np.intp)
         for split in range(self.n_splits):
-            held_out = np.zeros(n_samples, dtype=bool)
-            held_out[order[firsts[firsts + split < n_samples] + split]] = True
+            held_out = np.isin(units, order[firsts[firsts + split < n_units] + split])
             yield np.flatnonzero(~held_out), np.flatnonzero(held_out)
 
 
-def _class_codes(y: ArrayLike | None, n_samples: int) -> np.ndarray:
+def _class_codes(y: ArrayLike | None, n_samples: int) -> np.ndarray | None:
     if y is None or type_of_target(y) not in ("binary", "multiclass"):
-        return np.zeros(n_samples)
+        return None
     return encode_groups(y, n_samples, "y").codes
 
 

@@ -127,6 +127,21 @@ def test_the_visits_of_a_patient_are_no_evidence_for_the_features(noise, told):
     assert adapted.held_out_gain_ < 2 * adapted.held_out_gain_se_
 
 
+@pytest.mark.parametrize("has_fixed_columns", [False, True])
+def test_visits_that_are_no_near_copies_do_no_harm_either(has_fixed_columns):
+    patients = np.arange(30).repeat(10)
+    noise = np.array([0, 0, 0, 1.5, 1.5, 1.5]) if has_fixed_columns else 0.4
+    visits = X[patients] + noise * np.random.default_rng(1).normal(size=(300, 6))
+    adapted = AdaptedClassifier(MODEL).fit(visits, Y[patients])
+    assert brier(adapted.predict_proba(X), Y) < brier(MODEL.predict_proba(X), Y) + 0.005
+    assert adapted.held_out_gain_ < 2 * adapted.held_out_gain_se_
+
+
+def test_scores_that_hardly_vary_get_their_spread_back():
+    adapted = AdaptedClassifier("precomputed").fit(LOGITS[:100] / 100, Y[:100])
+    assert brier(adapted.predict_proba(LOGITS / 100), Y) < brier(MODEL.predict_proba(X), Y) + 0.01
+
+
 @pytest.mark.parametrize("n_classes", [2, 3])
 def test_the_risks_of_a_rare_class_add_up_to_its_events(n_classes):
     rng = np.random.default_rng(0)

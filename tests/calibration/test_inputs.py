@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 
+from skunderspec import AdaptedClassifier, RobustIsotonicCalibrator
 from skunderspec.calibration import ModelAdapter, calibrator_from_json
 from skunderspec.exceptions import EnvironmentWarning, MissingGroupsWarning
 
@@ -276,7 +277,9 @@ def test_reversed_scores_are_refused_only_if_their_class_was_assumed(make_calibr
             calibrator.fit(scores, y, groups=binary.sites)
     named = pd.DataFrame(binary.scores, columns=["disease", "healthy"])
     for scores, labels in [(named, y), (risk, 1 - binary.y), (risk, 1 - 2 * binary.y)]:
-        assert np.ptp(calibrator.fit(scores, labels, groups=binary.sites).transform(scores)) < 0.2
+        with pytest.warns(UserWarning, match="reverse the scores"):
+            calibrator.fit(scores, labels, groups=binary.sites)
+        assert np.ptp(calibrator.transform(scores)) < 0.2
 
 
 def test_columns_of_several_classes_in_another_order_are_refused(make_calibrator, multiclass):
@@ -300,6 +303,25 @@ def test_scores_in_other_units_than_at_fit_are_refused(make_calibrator, binary):
         for wrong in (risk[:20], binary.scores[:1]):
             with pytest.raises(ValueError, match="were not probabilities"):
                 fitted.predict_proba(wrong)
+
+
+@pytest.mark.parametrize("estimator", [RobustIsotonicCalibrator, AdaptedClassifier])
+@pytest.mark.filterwarnings("ignore:No groups")
+def test_logits_percentages_and_points_are_told_apart_and_their_codes_refused(estimator, binary):
+    risk = binary.scores[:, 1]
+    logits = np.log(risk / (1 - risk))
+    kinds = logits, 100 * risk, 600 + 30 * logits
+    for scores in kinds:
+        fitted = estimator("precomputed").fit(scores, binary.y)
+        fitted.predict(np.sort(scores)[-30:] + 3)  # a sicker site
+        for other in (each for each in kinds if each is not scores):
+            with pytest.raises(ValueError, match="in the units of fit"):
+                fitted.predict(other)
+        coded = np.where(np.arange(480) == 17, 9999, scores)
+        with pytest.raises(ValueError, match="row 17 holds 9999"):
+            fitted.predict(coded)
+        with pytest.raises(ValueError, match="row 17 holds 9999"):
+            fitted.fit(coded, binary.y)
 
 
 @pytest.mark.parametrize("code", [999, -1, 9])

@@ -107,3 +107,8 @@ def test_an_intercept_combines_the_log_losses_by_its_objective(objective):
     }[objective]
     calibrator = fit(scores, y, groups, method="intercept", objective=objective)
     assert calibrator.intercepts_[0] == pytest.approx(shifts[combined.argmin()], abs=0.003)
+
+
+def test_scores_whose_squares_underflow_give_a_flat_map(binary):
+    calibrator = fit(1e-320 * (binary.scores[:, 1] - 0.9), binary.y, binary.sites)
+    assert np.isfinite(calibrator.slopes_).all()

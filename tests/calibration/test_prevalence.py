@@ -70,3 +70,9 @@ def test_names_say_which_class_a_column_is_for():
         for source in (0.1, {0: 0.9, 1: 0.1}):
             assert_allclose(shift_prevalence(frame, source=source, target=0.3), [[0.3, 0.7]])
     assert_allclose(shift_prevalence([0.1], source={"no": 0.9, "yes": 0.1}, target=0.3), [0.3])
+
+
+def test_one_share_that_is_clearly_the_first_columns_is_refused():
+    risks = np.tile(RISKS, 7)
+    with pytest.raises(ValueError, match=r"averages 0\.9"):
+        shift_prevalence(np.c_[risks, 1 - risks], source=0.1, target=0.2)

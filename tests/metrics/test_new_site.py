@@ -109,3 +109,8 @@ def test_several_classes():
 def test_mistakes_are_named(known, options, message):
     with pytest.raises(ValueError, match=message):
         forecast(np.where(Y, "yes", "no"), known, **options)
+
+
+def test_decisions_are_no_scores():
+    with pytest.raises(ValueError, match="not of predict"):
+        forecast(Y, P, y_prob_new=NEW > 0.3)
