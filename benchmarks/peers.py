@@ -17,8 +17,8 @@ from scipy.special import logit
 from sklearn import metrics as sk
 from torchmetrics.functional.classification import binary_calibration_error
 
+from benchmarks._left_out_scores import left_out_scores
 from benchmarks._report import show
-from benchmarks.forecast import left_out_scores
 from skunderspec import metrics
 
 THRESHOLD = 0.6
@@ -68,8 +68,8 @@ def main() -> None:
     gaps = {
         (peer, subject): np.abs(np.asarray(ours, float) - np.asarray(theirs, float)).max()
         for peer, subject, ours, theirs in [
-            *by_country(y, p[:, 1], countries),
-            *decision_curves(y, p[:, 1]),
+            *by_country(y, p, countries),
+            *decision_curves(y, p),
         ]
     }
     show("Agreement with the peers", pd.Series(gaps).to_frame("largest difference"))

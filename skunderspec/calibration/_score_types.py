@@ -70,7 +70,7 @@ def _have_other_units(scores: np.ndarray, fitted_low: float, fitted_high: float)
     """Whether most lie far from the fitted range, or the two ranges are of different kinds."""
     if scores.shape[1] > 1 or len(scores) < _ROWS_TO_JUDGE:
         return False
-    middle, reach = np.median(scores), max((fitted_high - fitted_low) / 2, _FAR_IN_LOG_ODDS)
+    middle, reach = np.median(scores), max((fitted_high - fitted_low) / 4, _FAR_IN_LOG_ODDS)
     kinds = {_name_units(fitted_low, fitted_high), _name_units(scores.min(), scores.max())}
     return middle < fitted_low - reach or middle > fitted_high + reach or len(kinds - {""}) > 1
 

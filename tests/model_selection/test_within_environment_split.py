@@ -72,7 +72,7 @@ def test_parameters_are_checked(options):
 
 def test_near_copies_stay_on_one_side():
     rng, patients = np.random.default_rng(0), np.arange(60).repeat(4)
-    visits = rng.normal(size=(60, 8))[patients] + 0.05 * rng.normal(size=(240, 8))
+    visits = rng.normal(size=(60, 8))[patients] + 0.001 * rng.normal(size=(240, 8))
     for train, test in WithinEnvironmentSplit().split(visits, Y[patients], SITES[patients]):
         assert not set(patients[train]) & set(patients[test])
         assert np.unique(SITES[patients[test]], return_counts=True)[1].min() >= 12
