@@ -15,6 +15,7 @@ import argparse
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,12 @@ Record = dict[str, Any]
 SMALL_TASKS = {
     "two-bit, 2,000 a site": partial(datasets.make_two_bit, 2000),
     "linear-Gaussian, 1,500 a site": partial(datasets.make_linear_gaussian_classification, 1500),
+}
+HABITS = {
+    "40/95% or 70/70%": ((0.4, 0.95), (0.7, 0.7)),
+    "10/95% or 50/50%": ((0.1, 0.95), (0.5, 0.5)),
+    "10/95% or 40/95%": ((0.1, 0.95), (0.4, 0.95)),
+    "2/98% or 30/70%": ((0.02, 0.98), (0.3, 0.7)),
 }
 MORNING = ["MinTemp", "Rainfall", "WindSpeed9am", "Humidity9am", "Pressure9am", "Temp9am"]
 
@@ -81,6 +88,36 @@ def unstable_column() -> Iterator[Record]:
             }
             errors = {k: root_mean_squared_error(y[~train], p) for k, p in predictions.items()}
             yield {"case": name, **outcome(model), **errors}
+
+
+def stroke_with_a_test(habits: tuple[Any, Any], seed: int) -> tuple[tuple, tuple]:
+    """Training and test rows, with a last column for whether some test was ordered.
+
+    Each country has one of two habits, the rates of ordering for the well and the sick. Half of the
+    rows have each. In the test rows the column is shuffled.
+    """
+    table, y, countries, preprocessor = load_environments("ist_stroke")
+    rng, sizes = np.random.default_rng(seed), pd.Series(countries).value_counts()
+    sizes = sizes.iloc[rng.permutation(len(sizes))]
+    is_second = np.isin(countries, sizes.index[sizes.cumsum() - sizes / 2 > len(y) / 2])
+    ordered = rng.random(len(y)) < np.array(habits)[is_second.astype(int), y]
+    test = rng.random(len(y)) < 0.3
+    ordered[test] = rng.permutation(ordered[test])
+    X = np.c_[preprocessor.fit_transform(table), ordered]
+    return (X[~test], y[~test], countries[~test]), (X[test], y[test])
+
+
+def ordered_test() -> Iterator[Record]:
+    for (name, habits), seed in product(HABITS.items(), range(FIRST_SEED, FIRST_SEED + 5)):
+        (X, y, countries), (X_test, y_test) = stroke_with_a_test(habits, seed)
+        model = CLOvEClassifier(random_state=seed).fit(X, y, groups=countries)
+        without = LogisticRegression(max_iter=1000).fit(X[:, :-1], y)
+        scores = {
+            "default": mean_auc(model, X_test, y_test),
+            "plain": mean_auc(plain_model(model, X, y, countries), X_test, y_test),
+            "without": mean_auc(without, X_test[:, :-1], y_test),
+        }
+        yield {"case": name, **outcome(model), **scores}
 
 
 def without_a_shortcut(case: str, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
@@ -161,12 +198,13 @@ def summarise(records: Iterator[Record]) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["small", "column", "alarms", "real"])
+    parser.add_argument("tables", nargs="*", default=["small", "column", "test", "alarms", "real"])
     parser.add_argument("--runs", type=int, default=3, help="on each real data set")
     options = parser.parse_args()
     tables = {
         "small": ("Test accuracy", small_tasks),
         "column": ("RMSE where the column is noise", unstable_column),
+        "test": ("AUC where the test is ordered at random", ordered_test),
         "alarms": ("No shortcut: the loss of accuracy", false_alarms),
         "real": ("AUC at a left-out site", partial(real_data, options.runs)),
     }

@@ -25,6 +25,7 @@ from skunderspec.invariance._trials import Half, Trial, split_in_halves
 EVIDENCE_COLUMNS = ["model", "p_value", "differences", "skill", "collapsed", "passed"]
 _DIFFERS, _BEYOND_NOISE = "p-value of equal calibration", "p-value of noise alone"
 _KEPT, _LEFT = "share of the fit kept", "share of the differences left"
+_TIE = 0.02  # in either share
 
 
 @dataclass(frozen=True)
@@ -83,20 +84,22 @@ def _look_for_shortcut(
     if not differs.passed:
         checks += [Check.not_reached(name, "penalised") for name in (_BEYOND_NOISE, _KEPT, _LEFT)]
 
+    best: _Verdict | None = None
     for name, attempt in _attempts(first(), differs.passed, names):
-        if (trial := attempt(first())) is None:
+        if (best and name.startswith("penalised")) or (trial := attempt(first())) is None:
             continue
         verdict = _judge(name, trial)
         if not (verdict.passed or verdict.is_hopeless) and (other := attempt(second())):
             verdict = _judge(name, trial.pooled_with(other))
         checks += verdict.checks
-        if verdict.passed or trial.weights is not None:
+        is_best = verdict.passed and (best is None or verdict.improves_on(best))
+        if is_best or trial.weights is not None:
             evidence.append([name, *verdict.figures, verdict.passed])
-        if verdict.passed:
-            return decision("removed", trial)
+        if is_best:
+            best, chosen = verdict, trial
         if verdict.checks[0].passed:
             outcome = "not removed"
-    return decision(outcome)
+    return decision("removed", chosen) if best else decision(outcome)
 
 
 def _attempts(
@@ -124,6 +127,11 @@ class _Verdict(NamedTuple):
     @property
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
+
+    def improves_on(self, other: "_Verdict") -> bool:
+        """A direction or the penalty also bends sound weights, which dropping a column does not."""
+        (_, left, kept, _), (_, other_left, other_kept, _) = self.figures, other.figures
+        return bool(kept > other_kept + _TIE and left < other_left + _TIE)
 
 
 def _is_hopeless(trial: Trial) -> bool:
@@ -155,7 +163,7 @@ def _judge(name: str, trial: Trial) -> _Verdict:
     if trial.spare_contrasts is not None:
         checks.append(Check.at_least("contrasts to spare", trial.spare_contrasts, 1, name))
     if is_numeric_column:
-        unstable = beyond_noise.excess / max(both.explained - own.explained, 1e-12)
+        unstable = both.excess / max(both.explained - own.explained, 1e-12)
         checks.append(Check.at_least("share of its gain that varies", unstable, 0.03, name))
         checks.append(Check.at_least("spread of its gain", both.gain_spread, 0.27, name))
     is_far = beyond_noise.p_value > 0.2 or kept > 0.9 or left > max_left
