@@ -90,6 +90,23 @@ def unstable_column() -> Iterator[Record]:
             yield {"case": name, **outcome(model), **errors}
 
 
+def few_stations() -> Iterator[Record]:
+    """One column of weather from the others, learnt at a few stations and tested on the rest."""
+    table, _, stations, _ = load_environments("weather_aus")
+    table = table.select_dtypes("number")
+    targets = ["MaxTemp", "MinTemp", "Sunshine", "Humidity3pm", "Pressure3pm", "WindGustSpeed"]
+    for seed, (n_sites, target) in enumerate(product([2, 3, 4, 8, 20], targets), FIRST_SEED):
+        rng, is_known = np.random.default_rng(seed), table[target].notna().to_numpy()
+        X, y = table.drop(columns=target)[is_known], table[target][is_known].to_numpy()
+        X, sites = X.fillna(X.median()).to_numpy(), stations[is_known]
+        is_seen = np.isin(sites, rng.choice(np.unique(sites), n_sites, replace=False))
+        train = rng.permutation(np.flatnonzero(is_seen))[:10_000]
+        model = CLOvERegressor(random_state=seed).fit(X[train], y[train], groups=sites[train])
+        models = model, plain_model(model, X[train], y[train], sites[train])
+        errors = [root_mean_squared_error(y[~is_seen], m.predict(X[~is_seen])) for m in models]
+        yield {"case": f"{n_sites} stations", **outcome(model), "ratio": errors[0] / errors[1]}
+
+
 def stroke_with_a_test(habits: tuple[Any, Any], seed: int) -> tuple[tuple, tuple]:
     """Training and test rows, with a last column for whether some test was ordered.
 
@@ -198,12 +215,15 @@ def summarise(records: Iterator[Record]) -> pd.DataFrame:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["small", "column", "test", "alarms", "real"])
+    parser.add_argument(
+        "tables", nargs="*", default=["small", "column", "few", "test", "alarms", "real"]
+    )
     parser.add_argument("--runs", type=int, default=3, help="on each real data set")
     options = parser.parse_args()
     tables = {
         "small": ("Test accuracy", small_tasks),
         "column": ("RMSE where the column is noise", unstable_column),
+        "few": ("Weather as it is: RMSE at new stations, over the plain model's", few_stations),
         "test": ("AUC where the test is ordered at random", ordered_test),
         "alarms": ("No shortcut: the loss of accuracy", false_alarms),
         "real": ("AUC at a left-out site", partial(real_data, options.runs)),

@@ -14,25 +14,28 @@ from sklearn.preprocessing import StandardScaler
 
 import skunderspec
 from benchmarks._data import load_environments
+from benchmarks.penalty_weight import HABITS, mean_auc, stroke_with_a_test
 from skunderspec.metrics import make_environment_scorer
 
 pytestmark = pytest.mark.usefixtures("real_data", "routing")
 
 
-def test_a_search_over_clove_on_the_stroke_trial():
-    X, y, countries, preprocessor = load_environments("ist_stroke")
+def test_the_manuals_search_keeps_a_shortcut_out_of_the_stroke_trial():
+    (X, y, countries), (X_test, y_test) = stroke_with_a_test(HABITS["2/98% or 30/70%"], seed=0)
     search = GridSearchCV(
-        make_pipeline(preprocessor, skunderspec.CLOvEClassifier(max_iter=20, random_state=0)),
-        {"cloveclassifier__penalty_weight": [0, 10]},
+        make_pipeline(StandardScaler(), skunderspec.CLOvEClassifier(random_state=0)),
+        {"cloveclassifier__alpha": [1, 100]},
         cv=GroupKFold(2),
-        scoring=make_environment_scorer("ece", aggregate="worst"),
+        scoring=make_environment_scorer("brier"),
         error_score="raise",
     ).fit(X, y, groups=countries)
     first, second = search.cv_results_["mean_test_score"]
     assert first != second
     assert -0.3 < search.best_score_ < 0
     assert list(search.best_estimator_[-1].environments_) == sorted(set(countries))
-    assert np.mean(search.predict(X) == y) > 0.72
+    plain = LogisticRegression(max_iter=500).fit(X, y)
+    assert mean_auc(plain, X_test, y_test) < 0.7
+    assert mean_auc(search, X_test, y_test) > 0.78
 
 
 def test_robust_isotonic_helps_the_worst_country_of_the_stroke_trial():

@@ -25,7 +25,6 @@ from skunderspec.invariance._trials import Half, Trial, split_in_halves
 EVIDENCE_COLUMNS = ["model", "p_value", "differences", "skill", "collapsed", "passed"]
 _DIFFERS, _BEYOND_NOISE = "p-value of equal calibration", "p-value of noise alone"
 _KEPT, _LEFT = "share of the fit kept", "share of the differences left"
-_TIE = 0.02  # in either share
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ def _look_for_shortcut(
     if not differs.passed:
         checks += [Check.not_reached(name, "penalised") for name in (_BEYOND_NOISE, _KEPT, _LEFT)]
 
-    best: _Verdict | None = None
+    best: tuple[Trial, _Verdict] | None = None
     for name, attempt in _attempts(first(), differs.passed, names):
         if (best and name.startswith("penalised")) or (trial := attempt(first())) is None:
             continue
@@ -92,14 +91,14 @@ def _look_for_shortcut(
         if not (verdict.passed or verdict.is_hopeless) and (other := attempt(second())):
             verdict = _judge(name, trial.pooled_with(other))
         checks += verdict.checks
-        is_best = verdict.passed and (best is None or verdict.improves_on(best))
+        is_best = verdict.passed and (best is None or _improves(trial, verdict, *best))
         if is_best or trial.weights is not None:
             evidence.append([name, *verdict.figures, verdict.passed])
         if is_best:
-            best, chosen = verdict, trial
+            best = trial, verdict
         if verdict.checks[0].passed:
             outcome = "not removed"
-    return decision("removed", chosen) if best else decision(outcome)
+    return decision("removed", best[0]) if best else decision(outcome)
 
 
 def _attempts(
@@ -128,10 +127,14 @@ class _Verdict(NamedTuple):
     def passed(self) -> bool:
         return all(check.passed for check in self.checks)
 
-    def improves_on(self, other: "_Verdict") -> bool:
-        """A direction or the penalty also bends sound weights, which dropping a column does not."""
-        (_, left, kept, _), (_, other_left, other_kept, _) = self.figures, other.figures
-        return bool(kept > other_kept + _TIE and left < other_left + _TIE)
+
+def _improves(trial: Trial, verdict: _Verdict, earlier: Trial, earlier_verdict: _Verdict) -> bool:
+    """For a column. If dropping it does the job, any other model has bent sound weights, or still
+    has some of the shortcut.
+    """
+    first, second = (each.outputs - each.outputs.mean(axis=0) for each in (trial, earlier))
+    is_another = np.corrcoef(first.ravel(), second.ravel())[0, 1] < 0.97
+    return bool(is_another and verdict.figures[1] < earlier_verdict.figures[1] + 0.02)
 
 
 def _is_hopeless(trial: Trial) -> bool:
@@ -149,8 +152,9 @@ def _judge(name: str, trial: Trial) -> _Verdict:
     left, left_at_most = (own.size(errors) / max(both.size(), 1e-12) for errors in (0, 1))
     # With a numeric target, natural differences are too plain to see for most to lie in a column.
     # What marks a shortcut then is that it helps far more in some environments than in others.
-    is_numeric_column = trial.plain.y.dtype.kind == "f" and trial.weights is None
-    max_left = 0.9 if is_numeric_column else 0.35
+    is_numeric, is_column = trial.plain.y.dtype.kind == "f", trial.weights is None
+    by_spread = is_numeric and is_column and len(np.unique(trial.plain.environments)) >= 5
+    max_left = 0.9 if by_spread else 0.35
     checks = [
         Check.at_most(_BEYOND_NOISE, beyond_noise.p_value, 0.002, name),
         # A model that keeps more has only traded one environment's errors against another's, as
@@ -162,9 +166,11 @@ def _judge(name: str, trial: Trial) -> _Verdict:
         checks.append(Check.at_most("collapsed", trial.collapsed, 0, name))
     if trial.spare_contrasts is not None:
         checks.append(Check.at_least("contrasts to spare", trial.spare_contrasts, 1, name))
-    if is_numeric_column:
+    if is_numeric:
         unstable = both.excess / max(both.explained - own.explained, 1e-12)
-        checks.append(Check.at_least("share of its gain that varies", unstable, 0.03, name))
+        least = 0.03 if by_spread else 0.08
+        checks.append(Check.at_least("share of its gain that varies", unstable, least, name))
+    if by_spread:
         checks.append(Check.at_least("spread of its gain", both.gain_spread, 0.27, name))
     is_far = beyond_noise.p_value > 0.2 or kept > 0.9 or left > max_left
     is_hopeless = is_far or trial.collapsed or trial.spare_contrasts == 0

@@ -282,3 +282,12 @@ def test_the_batches_of_gas_sensors_leave_the_plain_model(real_data):
     arrays = np.load(real_data / "environments" / "gas_sensor_drift.npz")
     model = CLOvEClassifier(random_state=0).fit(arrays["X"], arrays["y"], groups=arrays["groups"])
     assert not model.shortcut_found_
+
+
+def test_a_column_that_the_penalty_only_shrinks_is_dropped():
+    rng, sites = np.random.default_rng(0), np.arange(3000) % 2
+    X = rng.normal(size=(3000, 3))
+    y = X @ [1, 0.5, 0] + rng.normal(size=3000)
+    X = np.c_[X, y + np.array([0.2, 1])[sites] * rng.normal(size=3000)]
+    model = CLOvERegressor(random_state=0).fit(X, y, groups=sites)
+    np.testing.assert_allclose(model.coef_, [1, 0.5, 0, 0], atol=0.06)
