@@ -20,9 +20,9 @@ from sklearn.naive_bayes import GaussianNB
 from torch import nn
 
 import skunderspec
-from skunderspec import calibration, metrics, model_selection
+from skunderspec import calibration, inspection, metrics, model_selection, shortcuts
 from skunderspec.calibration import IdentityCalibrator
-from skunderspec.datasets import make_collages, make_redundant_cues
+from skunderspec.datasets import make_collages, make_hospitals, make_redundant_cues
 from skunderspec.exceptions import CollapseWarning, EnvironmentWarning
 from tests import cases
 
@@ -44,6 +44,8 @@ def answers(model, X):
         return {"score": np.array(model(scoring_model(), X, rows % 2, groups=rows // 4))}
     if hasattr(model, "split"):
         return {"split": np.array([test for _, test in model.split(X, groups=X[:, 0])])}
+    if isinstance(model, shortcuts.ShortcutReport) and X.ndim == 2:
+        return {"transform": np.asarray(model.transform(X)), **dict(public_values(model, X))}
     if not isinstance(model, BaseEstimator):
         return dict(public_values(model, X))
     if hasattr(model, "feature_names_in_"):
@@ -107,6 +109,27 @@ def reweighted():
     data = cases.shortcut_data()
     model = cases.REWEIGHTED.make(estimator=GaussianNB())
     yield "ReweightedClassifier", model.fit(data.X, data.y, groups=data.groups), data.X
+    default = cases.REWEIGHTED.make().fit(data.X, data.y, groups=data.groups)
+    yield "ReweightedClassifier-default", default, data.X
+
+
+def hospitals():
+    """Results on a raw frame, whose rows an .npz file cannot hold."""
+    data = make_hospitals(random_state=0)
+    report = shortcuts.find_shortcuts(data.X, data.y, groups=data.groups, random_state=0)
+    model = cases.REWEIGHTED.make(remove=0).fit(data.X, data.y)
+    audit = inspection.audit(model, data.X_val, data.y_val, groups=data.groups_val)
+    for result in report, audit, audit.explanation, audit.threshold:
+        yield type(result).__name__, result, data.y
+
+
+def thresholds():
+    X, y, sites = cases.site_data()
+    model = cases.THRESHOLD.make(estimator="precomputed")
+    yield "RobustThresholdClassifier", model.fit(expit(X[:, :1]), y, groups=sites), expit(X[:, :1])
+    data = cases.shortcut_data()
+    report = shortcuts.find_shortcuts(data.X, data.y, groups=data.groups, random_state=0)
+    yield "ShortcutReport-embedding", report, data.X
 
 
 def ensembles():
@@ -132,6 +155,9 @@ def rarer_ensembles():
     ensemble.fit(data.X @ rotation, data.y, X_unlabeled=data.X_unlabeled @ rotation)
     yield "ensemble-recombined", ensemble, data.X @ rotation
     yield "Cues", ensemble.cues_, data.X
+    shortcut = cases.shortcut_data()
+    ensemble = cases.ENSEMBLE.make(n_estimators="auto", max_iter=60)
+    yield "ensemble-sites", ensemble.fit(shortcut.X, shortcut.y, groups=shortcut.groups), shortcut.X
     for name, settings in {
         "row-masks": {"per_row_masks": True},
         "feature-groups": {"feature_groups": np.arange(data.X.shape[1]) % 3 - 1},
@@ -207,6 +233,8 @@ def main():
         calibrators,
         networks,
         reweighted,
+        hospitals,
+        thresholds,
         ensembles,
         rarer_ensembles,
         own_modules,
