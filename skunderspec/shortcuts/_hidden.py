@@ -25,7 +25,7 @@ from skunderspec._saving import stored
 from skunderspec.shortcuts._ridge import Ridge
 from skunderspec.shortcuts._weights import UNKNOWN, balance_classes, removal_weights
 
-_N_ROUNDS, _N_EARLY_ROUNDS, _SETTLED = 30, 3, 5e-4
+_N_ROUNDS, _N_EARLY_ROUNDS, _SETTLED = 30, 2, 5e-4
 _CLEAR = 0.95
 
 
@@ -103,20 +103,26 @@ class AdditiveModel:
     def search(self, seed: int) -> Iterator[HiddenCue]:
         """A cue for each start. Several starts may lead to the same one."""
         X, equal = self.ridge.centred, np.ones(len(self.y))
-        yield (first := self.fit(self._nearest_mean(X, equal)))
+        yield from (first := self._late_and_early(self._nearest_mean(X, equal)))
         # A cut of a smooth predictor also settles, as a blurred cue with an inflated gain.
-        needed = min(self._clarity(first), _CLEAR)
-        yield from (cue for cue in self._others(first, seed) if self._clarity(cue) >= needed)
+        needed = min(self._clarity(first[0]), _CLEAR)
+        yield from (cue for cue in self._others(first[0], seed) if self._clarity(cue) >= needed)
+
+    def _late_and_early(self, start: np.ndarray) -> list[HiddenCue]:
+        """A cue that seldom fails may go on to take in a neighbouring cluster.
+
+        It is then offered as it was early on too.
+        """
+        early = self.fit(start, _N_EARLY_ROUNDS)
+        late = self._climb(softmax(early.logits, axis=1), None, _N_ROUNDS)
+        has_grown = np.sum(late.values != self.y) > 1.5 * np.sum(early.values != self.y)
+        return [late, early] if has_grown else [late]
 
     def _others(self, first: HiddenCue, seed: int) -> Iterator[HiddenCue]:
         X, equal = self.ridge.centred, np.ones(len(self.y))
-        # What a lightly regularised model predicts. Where it seldom fails, the cue may go on to
-        # take in a neighbouring cluster, so it is then offered as it was early on too.
+        # What a lightly regularised model predicts.
         predictions = np.column_stack([-self.label_scores.sum(axis=1), self.label_scores])
-        early = self.fit(self._closest_class(predictions), _N_EARLY_ROUNDS)
-        yield (late := self._climb(softmax(early.logits, axis=1), None, _N_ROUNDS))
-        if np.sum(late.values != self.y) > 2 * np.sum(early.values != self.y):
-            yield early
+        yield from self._late_and_early(self._closest_class(predictions))
         # What a model would lean on next.
         yield self.fit(self._nearest_mean(X, removal_weights(self.y, [first.values], equal)))
         # The clusters within the classes.

@@ -55,12 +55,17 @@ class Finding:
         self.plain, self.refit = plain, refit
 
     @property
-    def harm(self) -> tuple[bool, float]:
-        """Shortcuts come first. A cue that never fails may decide everything."""
-        verdict, gain = self.evidence.verdict, self.evidence.gain
-        if not self.evidence.is_removable:
-            gain = self.cue.strength if verdict == "suspect" else 0
-        return verdict == "shortcut", gain
+    def harm(self) -> tuple[int, float]:
+        """The verdict, and then what is at stake.
+
+        With few failing rows the gain is mostly noise. The accuracy that the model would lose, if
+        the cue stopped agreeing with the label, is known far better.
+        """
+        evidence, strength = self.evidence, self.cue.strength
+        level = ["harmless", "suspect", "shortcut"].index(evidence.verdict)
+        if not evidence.is_removable:  # a cue that never fails may decide everything
+            return level, level * strength
+        return level, evidence.gain + strength * (evidence.holds - evidence.fails) / 2
 
 
 def column_cues(columns: Columns, required: list[str]) -> list[Cue]:

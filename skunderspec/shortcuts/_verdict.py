@@ -13,6 +13,7 @@ from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
 from skunderspec.shortcuts._weights import balance_classes
 
 MIN_FAILING = 5  # units, for there to be anything to weigh
+_PER_CELL = 2.5  # failing units for each class and other class that the cue may point to
 _FEW_ROWS = 500  # effective ones, up to which the smoothing is widest
 
 # Reliance: the gap in accuracy between the rows where the cue holds and fails, and the gain.
@@ -70,6 +71,11 @@ class Evidence:
     @property
     def is_removable(self) -> bool:
         return self.n_failing >= MIN_FAILING
+
+    @property
+    def is_gain_measured(self) -> bool:
+        """Cross-validation shows no gain if a held-out row leaves none like it to learn from."""
+        return self.n_failing >= _PER_CELL * self.n_classes * (self.n_classes - 1)
 
     @property
     def reliance(self) -> dict[str, Limit]:
@@ -148,7 +154,8 @@ class Evidence:
             return "shortcut"
         # A model that used a cue that never fails would hardly ever be wrong.
         may_decide = not self.is_removable and self.holds >= _NEARLY_ALWAYS
-        return "suspect" if self.is_leant_on or may_decide else "harmless"
+        may_gain = not self.is_gain_measured and self.holds - self.fails >= _WIDE_GAP
+        return "suspect" if self.is_leant_on or may_decide or may_gain else "harmless"
 
 
 def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None) -> Evidence:

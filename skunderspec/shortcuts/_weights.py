@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 UNKNOWN = -1  # the value of a cue in a row that does not show it
-# However rare its cell, a row counts for at most this many of its class's average row, and a cell
-# of fewer than this many rows gets only a part of its share.
-_MAX_FACTOR, _FEWEST_ROWS = 50, 2
+# However rare its cell, a row counts for at most this many of its class's average row, and for at
+# most this share of its class.
+_MAX_FACTOR, _MAX_SHARE = 50, 0.25
 _N_SWEEPS = 10
 # A site's shares are estimated as if each class had this many more rows, of all sites.
 _PRIOR_ROWS = 50
@@ -46,8 +46,7 @@ def removal_weights(
     they all fit, as in raking a survey. ``start`` holds factors to begin with.
     """
     targets = [value_shares(count_cells(y, values, weights)).mean(axis=0) for values in cues]
-    largest = np.max([np.append(t, 0)[v] for t, v in zip(targets, cues, strict=True)], axis=0)
-    limits = np.clip(np.bincount(y)[y] * largest / _FEWEST_ROWS, 1, _MAX_FACTOR)
+    limits = np.clip(_MAX_SHARE * np.bincount(y)[y], 1, _MAX_FACTOR)
     totals, factors = np.bincount(y, weights), np.ones(len(y)) if start is None else start
     factors = factors * (totals / np.bincount(y, weights * factors))[y]
     for _ in range(_N_SWEEPS):
