@@ -22,7 +22,7 @@ _N_COLUMN_CUES, _N_WORD_CUES = 16, 8
 _MIN_STRENGTH, _INDEPENDENCE_LEVEL = 0.025, 1e-3
 _BEYOND_DOUBT = 1e-20  # the sites' p-value, below which a cue is tried within each site
 # Correlations between the failures of two cues.
-_SAME, _FOLLOWS, _ALIKE = 0.9, 0.7, 0.5
+_SAME, _FOLLOWS, _ALIKE, _PART = 0.9, 0.7, 0.5, 0.3
 
 
 @dataclass(eq=False)
@@ -248,6 +248,7 @@ def _distinct(findings: list[Finding], required: list[str]) -> list[Finding]:
         p_value = finding.evidence.p_value if is_shown else 1
         return finding.cue.name not in required, p_value
 
+    others = [f for f in others if not any(_is_blend(f, column) for column in others)]
     # A column that merely shares in a hidden cue is a blurred copy of it.
     hidden = [f.cue for f in others if f.cue.kind == "hidden" and f.evidence.is_leant_on]
     others = [
@@ -264,3 +265,15 @@ def _distinct(findings: list[Finding], required: list[str]) -> list[Finding]:
         if not is_taken and (not is_alike or cue.name in required):
             kept.append(finding)
     return kept
+
+
+def _is_blend(hidden: Finding, column: Finding) -> bool:
+    """Whether a hidden cue merely mixes an unstable column with other things.
+
+    Removing the blend would leave much of the column, and hide that from the later trials.
+    """
+    if hidden.cue.kind != "hidden" or column.cue.kind != "column":
+        return False
+    own, other = hidden.evidence, column.evidence
+    is_better = other.p_value < own.p_value or (other.gain > own.gain and not column.cue.is_cut)
+    return other.is_unstable_by_site and is_better and hidden.cue.overlap(column.cue) >= _PART

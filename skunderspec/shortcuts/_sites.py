@@ -48,7 +48,9 @@ def compare_sites(cue: Cue, among: np.ndarray | bool = True) -> SiteTest:
     weights = weights * (np.bincount(sites, weights) / np.bincount(sites, weights**2))[sites]
     observed = np.zeros((len(names), *cue.agrees.shape))
     np.add.at(observed, cells, weights)
-    holding = np.broadcast_to(cue.agrees.astype(float), observed.shape)
+    # 1 where the cue holds and 0 where it fails. Values that say little of the class lie between.
+    telling = np.ptp(cue.shares, axis=0) + 1e-12
+    holding = np.broadcast_to(0.5 + (cue.agrees - 0.5) * telling / telling.max(), observed.shape)
 
     def test(expected: np.ndarray, scores: np.ndarray) -> _Dispersion:
         # Rows of one unit move together, which the spread of the units' totals shows.

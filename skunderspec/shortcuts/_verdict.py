@@ -82,7 +82,7 @@ class Evidence:
         """Does the model lean on the cue?"""
         margin, needed = max(_MIN_LEAN, 2 * self.lean_error), max(_MIN_GAIN, self.gain_error)
         # A wide gap, or plain instability, leaves less for the gain to show.
-        if self.holds - self.fails >= _WIDE_GAP or _all_pass(self.sites):
+        if self.holds - self.fails >= _WIDE_GAP or self.is_unstable_by_site:
             needed = _LEAST_GAIN
         return {
             "n_marked": Limit(self.n_failing, MIN_FAILING),
@@ -130,6 +130,10 @@ class Evidence:
         return _all_pass(self.reliance)
 
     @property
+    def is_unstable_by_site(self) -> bool:
+        return _all_pass(self.sites)
+
+    @property
     def differs_by_site(self) -> bool:
         return self.p_value <= _LEVEL
 
@@ -146,7 +150,7 @@ class Evidence:
         """What makes the cue a shortcut: "sites" or "target"."""
         if not self.is_leant_on:
             return None
-        return "sites" if _all_pass(self.sites) else "target" if _all_pass(self.target) else None
+        return "sites" if self.is_unstable_by_site else "target" if _all_pass(self.target) else None
 
     @property
     def verdict(self) -> str:
