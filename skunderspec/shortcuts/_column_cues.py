@@ -161,7 +161,7 @@ def split_numbers(
     parting = below.std(axis=1).round(12)
     best = int(parting.argmax())
     # Any cut nearby that does about as well will do, and a round one reads better.
-    worse = np.flatnonzero(parting < 0.998 * parting[best])
+    worse = np.flatnonzero(parting < 0.99 * parting[best])
     first, last = (
         worse[worse < best].max(initial=-1) + 1,
         worse[worse > best].min(initial=len(below)),

@@ -71,7 +71,7 @@ class ShortcutReport(Saved):
 
     @property
     def table(self) -> pd.DataFrame:
-        """A row for each cue: the shortcuts first, and then by gain.
+        """A row for each cue: the shortcuts, the suspects and the rest, the most harmful first.
 
         Accuracies are cross-validated, with the classes given equal weight.
 
@@ -82,7 +82,7 @@ class ShortcutReport(Saved):
           it is independent of the label, and the standard error. NaN if it hardly ever fails.
           A further unstable cue is measured with the first shortcut removed.
         - ``verdict``: "shortcut" if the model leans on it and it is shown to be unstable,
-          "suspect" if the model leans on it, and otherwise "harmless".
+          "suspect" if the model leans on it and its removal may gain, and otherwise "harmless".
         - ``p_value``: of the hypothesis that its odds ratio with the label is the same at all
           sites.
         - ``left_in_target``: the share of its tie to the label that is left in ``X_unlabeled``.
@@ -275,7 +275,7 @@ class ShortcutReport(Saved):
         if not self._cues:
             return "Found no cue that agrees with the label often enough to judge."
         table = self.table
-        shown = table[["name", *_NUMBERS, "verdict"]].to_string(float_format="{:.2f}".format)
+        shown = table[["name", *_NUMBERS, "verdict"]].to_string(float_format="{:z.2f}".format)
         notes = [
             fill(text, 88, subsequent_indent="  ", break_on_hyphens=False)
             for text in explain(self._cues, self.environments, self._has_target)

@@ -100,7 +100,7 @@ def _name_after_column(cue: Cue, columns: Columns) -> Cue:
     if twin is not None and cue.overlap(twin) >= _FOLLOWS:
         if not twin.is_cut and cue.overlap(twin) >= _SAME:
             return twin
-        return replace(cue, name=twin.name, description=f"a pattern in which {twin.description}")
+        return replace(cue, name=twin.name, description=f"a pattern that follows {twin.name}")
     if columns.vectorizer.column_names is None and "word" not in columns.vectorizer.kinds:
         return replace(cue, description="a pattern in many features")
     return replace(cue, description=f"a pattern in {columns.summarise(closest)}")

@@ -155,5 +155,8 @@ def accuracy_on_excess(test: SiteTest, right: np.ndarray) -> float:
     rates = -test.excess / np.maximum(test.variance, 1e-12)
     # Without what chance alone would add.
     extra = max(rates @ -test.excess - np.count_nonzero(test.variance) + 1, 1)
+    # As in the excess itself, a row of a common class counts for less than one of a rare class.
+    others = 1 - np.bincount(sample.y, sample.weights) / sample.weights.sum()
+    weights = weights * others[y] / others.mean()
     terms = rates[sample.sites[fails]] * weights * (right[fails] - accuracies[y]) / extra
     return float(accuracies[np.unique(y)].mean() + terms.sum())

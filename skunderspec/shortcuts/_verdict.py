@@ -73,9 +73,14 @@ class Evidence:
         return self.n_failing >= MIN_FAILING
 
     @property
-    def is_gain_measured(self) -> bool:
-        """Cross-validation shows no gain if a held-out row leaves none like it to learn from."""
-        return self.n_failing >= _PER_CELL * self.n_classes * (self.n_classes - 1)
+    def may_gain(self) -> bool:
+        """Whether the rows are too few to rule out a large gain."""
+        # Cross-validation shows none if a held-out row leaves no other like it to learn from.
+        is_sparse = self.n_failing < _PER_CELL * self.n_classes * (self.n_classes - 1)
+        if is_sparse and self.holds - self.fails >= _WIDE_GAP:
+            return True
+        is_open = self.gain + 2 * self.gain_error >= _LARGE_GAIN
+        return is_open and self.reliance["plain_accuracy"].passed
 
     @property
     def reliance(self) -> dict[str, Limit]:
@@ -96,7 +101,9 @@ class Evidence:
     def sites(self) -> dict[str, Limit]:
         """Do the sites show that it is unstable?"""
         is_large = self.gain + self.gain_error >= 1.1 * _LARGE_GAIN and self.spread >= _LARGE_SPREAD
-        if is_large:
+        is_recognised = self.separation > _RECOGNISABLE
+        # In a table, sites with different kinds of patients differ a little in every predictor.
+        if is_large and not (is_recognised and self.is_entangled):
             level = _LEVEL / self.rank  # each further cue is a further chance of a small p-value
         else:
             level = 1e-4 ** (_LARGE_GAIN / np.clip(self.gain, _LEAST_GAIN, _LARGE_GAIN))
@@ -110,7 +117,7 @@ class Evidence:
             "loss": Limit(self.holds - self.removed_holds, affordable, is_upper=True),
             # Sites that hold different kinds of rows each have their own best rule. A model of
             # them all still gets most failing rows right, as one that a shortcut misleads does not.
-            "misled": Limit(self.fails, _MISLED if self.separation > _RECOGNISABLE else 1, True),
+            "misled": Limit(self.fails, _MISLED if is_recognised else 1, is_upper=True),
         }
 
     @property
@@ -158,8 +165,7 @@ class Evidence:
             return "shortcut"
         # A model that used a cue that never fails would hardly ever be wrong.
         may_decide = not self.is_removable and self.holds >= _NEARLY_ALWAYS
-        may_gain = not self.is_gain_measured and self.holds - self.fails >= _WIDE_GAP
-        return "suspect" if self.is_leant_on or may_decide or may_gain else "harmless"
+        return "suspect" if self.is_leant_on or may_decide or self.may_gain else "harmless"
 
 
 def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None) -> Evidence:
@@ -170,19 +176,13 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
     if not evidence.is_removable:
         return evidence
     gain, smooth = compare(cue, refit, plain), _smoothed(refit, cue)
-    # If the cue is the label's own, its failures are noise, and the refit learns it backwards. So
-    # the failing rows count for no more than the refit's accuracy on the others.
-    where_holds, where_fails = cue.removed * cue.holds, cue.removed * cue.fails
-    on_holding = np.average(smooth, weights=where_holds + 1e-12)
-    surplus = np.average(smooth, weights=where_fails) - on_holding
-    backwards = max(surplus, 0) * where_fails.sum() / (where_holds + where_fails).sum()
     evidence = replace(
         evidence,
         holds_error=holds.error,
         lean_error=float(np.hypot(holds.error, fails.error)),
         removed_holds=_accuracy(cue, refit, cue.holds).mean,
         removed_fails=_accuracy(cue, refit, cue.fails).mean,
-        gain=gain.mean - backwards,
+        gain=gain.mean - _learnt_backwards(cue, smooth),
         gain_error=gain.error,
     )
     if test is None:
@@ -195,6 +195,20 @@ def weigh(cue: Cue, plain: np.ndarray, refit: np.ndarray, test: SiteTest | None)
         nesting=test.nesting,
         on_excess=on_excess,
     )
+
+
+def _learnt_backwards(cue: Cue, right: np.ndarray) -> float:
+    """The part of the gain that comes from doing better where the cue fails than where it holds.
+
+    A cut of the label's own signal fails by noise, and the refit learns what the cut leaves of
+    that signal backwards. A category or a gap leaves nothing.
+    """
+    if cue.kind != "hidden" and not cue.is_cut:
+        return 0.0
+    where_holds, where_fails = cue.removed * cue.holds, cue.removed * cue.fails
+    on_holding = np.average(right, weights=where_holds + 1e-12)
+    surplus = np.average(right, weights=where_fails) - on_holding
+    return max(surplus, 0) * where_fails.sum() / (where_holds + where_fails).sum()
 
 
 def compare(cue: Cue, margins: np.ndarray, others: np.ndarray) -> Gain:

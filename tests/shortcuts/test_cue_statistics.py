@@ -39,6 +39,13 @@ def test_a_lone_failing_row_does_not_take_over_its_class():
     assert weights[0] < 0.02 * weights[y == 0].sum()
 
 
+def test_one_failing_row_in_each_cell_balances_four_classes():
+    y, at = np.repeat(range(4), 80), np.arange(320) % 80
+    values = np.where(at < 4, at, y)
+    shares = pd.crosstab(y, values, removal_weights(y, [values], np.ones(320)), aggfunc="sum")
+    assert_allclose(shares, 20)
+
+
 @settings(max_examples=20)
 @given(st.integers(0, 999), st.integers(2, 3), st.integers(1, 2))
 def test_the_cues_become_independent_of_the_label_and_classes_keep_their_shares(

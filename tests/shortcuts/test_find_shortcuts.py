@@ -79,6 +79,41 @@ def test_sites_show_each_of_two_shortcuts_and_no_stable_cue():
     assert len(shortcuts(find(one))) == 1
 
 
+@pytest.mark.parametrize("n_classes", [2, 3])
+def test_unstable_categories_are_named_and_not_blended(n_classes):
+    """Most values of the scanner say nothing of the label."""
+    rng = np.random.default_rng(0)
+    y, groups = rng.integers(n_classes, size=3000), rng.integers(4, size=3000)
+
+    def column(agreements, n_values):
+        is_tied = rng.random(3000) < np.take(agreements, groups)
+        return np.where(is_tied, y, rng.integers(n_values, size=3000)).astype(str)
+
+    X = pd.DataFrame({"pulse": rng.normal(y), "age": rng.normal(y == 1)})
+    X = X.assign(scanner=column([0.9, 0.7, 0.5, 0.3], 8), ward=column([0.3, 0.9, 0.5, 0.8], 3))
+    report = find_shortcuts(X, y, groups=groups, random_state=0)
+    assert sorted(shortcuts(report)) == ["scanner", "ward"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_test_that_is_ordered_for_a_rare_disease_is_a_shortcut(seed):
+    rng = np.random.default_rng(seed)
+    age, groups = rng.normal(size=8000), rng.integers(3, size=8000)
+    y = rng.logistic(size=8000) < age - 4
+    rates = np.array([[0.2, 0.95], [0.4, 0.8], [0.6, 0.6]])[groups, 1 * y]
+    X = pd.DataFrame({"age": age, "ordered": rng.random(8000) < rates, "site": groups.astype(str)})
+    assert shortcuts(find_shortcuts(X, y, groups=groups, random_state=0)) == ["ordered"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_cue_comes_first_though_it_fails_too_seldom_to_measure_a_gain(seed):
+    data = embedding(0.96, 300, n_classes=4, seed=seed)
+    report = find(data)
+    assert report.table["verdict"][0] == "suspect"
+    assert match(report.values[:, 0], data.cues[:, 0]) > 0.95
+    assert "-0.00" not in str(report)
+
+
 @pytest.mark.parametrize(
     ("target", "left"),
     [
