@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
-from functools import wraps
-from typing import Any, ParamSpec
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,26 +20,8 @@ from skunderspec.metrics._site import ReportSettings, each_site, read_sample
 
 _MIN_NEW_UNITS = 10
 MIN_ENVIRONMENTS = 3
-P = ParamSpec("P")
 
 
-def without_method(params: dict[str, Any]) -> dict[str, Any]:
-    """Programs for release 0.2.0 may choose a method, and keep running."""
-    if params.get("method") not in ("reml", "bayes"):
-        return params
-    warn("The forecast has one method, so method= is ignored. Leave it out.", FutureWarning)
-    return {name: value for name, value in params.items() if name != "method"}
-
-
-def _ignoring_method(function: Callable[P, pd.DataFrame]) -> Callable[P, pd.DataFrame]:
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> pd.DataFrame:
-        return function(*args, **without_method(kwargs))  # type: ignore[arg-type]
-
-    return call
-
-
-@_ignoring_method
 def environment_forecast(
     y_true: ArrayLike,
     y_prob: ArrayLike,

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from skunderspec._saving import Saved
 from skunderspec._warn import warn
 from skunderspec.exceptions import EnvironmentWarning
-from skunderspec.metrics._forecast import MIN_ENVIRONMENTS, environment_forecast, without_method
+from skunderspec.metrics._forecast import MIN_ENVIRONMENTS, environment_forecast
 from skunderspec.metrics._measures import NUMERIC, TITLES, check_measures
 from skunderspec.metrics._predictions import positive_class
 from skunderspec.metrics._report import environment_report
@@ -95,7 +95,6 @@ def report_and_forecast(
     clusters_new: ArrayLike | None,
     params: dict[str, Any],
 ) -> tuple[pd.DataFrame, pd.DataFrame | None]:
-    params = without_method(params)
     report = environment_report(y_true, y_prob, groups=groups, **params)
     if len(report) < MIN_ENVIRONMENTS:
         if y_prob_new is not None:

@@ -12,7 +12,7 @@ from scipy.special import expit, logit
 from benchmarks._simulated_sites import Design
 from benchmarks.forecast import describe
 from skunderspec.exceptions import EnvironmentWarning
-from skunderspec.metrics import environment_forecast, environment_report, environment_summary
+from skunderspec.metrics import environment_forecast, environment_report
 from skunderspec.metrics._scales import likelihood
 
 RNG, DESIGN = np.random.default_rng(0), Design(events=200, i2=0.9)
@@ -184,11 +184,3 @@ def test_intervals_hold_their_estimates_in_any_order(
     )
     for name in table.index:
         assert not (report[[f"{name}_low", name, f"{name}_high"]].diff(axis=1) < 0).any(axis=None)
-
-
-@pytest.mark.parametrize(
-    "call", [environment_forecast, partial(environment_summary, n_resamples=0)]
-)
-def test_programs_that_choose_a_method_keep_running(call):
-    with pytest.warns(FutureWarning, match="one method"):
-        call(Y, P, groups=SITES, method="bayes")
