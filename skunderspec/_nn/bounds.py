@@ -136,7 +136,7 @@ def _clippings(
 
     near, n_near = values[is_near], counts[is_near].sum()
     low, high = near[0] - margin, near[-1] + margin
-    lower, upper = _widened(low, high)
+    lower, upper = map(float, _widened(low, high))
     ends = low if values[0] < low else lower, high if values[-1] > high else upper
     yield _Clipping(*ends, [], statistic(values.clip(*ends)))
 

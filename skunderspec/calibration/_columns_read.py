@@ -33,7 +33,7 @@ def find_columns_read(model: Any, X: Any, vectorizer: TableVectorizer) -> np.nda
     single columns and very wide matrices count as read throughout.
     """
     columns, inner = np.unique(vectorizer.columns), _unwrap(model)
-    shape = np.shape(X[:1]) if isinstance(X, list | tuple) else getattr(X, "shape", ())
+    shape: Any = np.shape(X[:1]) if isinstance(X, list | tuple) else getattr(X, "shape", ())
     if len(shape) != 2 or shape[1] == 1 or not 0 < len(columns) <= _MOST_COLUMNS:
         return columns
     if _count_inputs(inner) == shape[1]:

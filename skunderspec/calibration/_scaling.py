@@ -175,7 +175,8 @@ def _risks_of(rows: CalibrationRows, method: str) -> tuple[Family, _Risks, float
         sums, labels = sums[rows.kept], np.repeat([0, 1], len(logits))
         averaging, scores = sums / rows.masses[:, None], np.tile(logits, 2)[:, None]
         weights = sums.sum(axis=0)
-        pooled = weights, rows.environments[:1], 0 * labels, *[np.arange(len(labels))] * 2
+        each = np.arange(len(labels))
+        pooled = weights, rows.environments[:1], 0 * labels, each, each
         points = CalibrationRows(scores, "logit", rows.classes, labels, *pooled).take(weights > 0)
         averaging = averaging[:, weights > 0]
     else:

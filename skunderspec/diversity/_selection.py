@@ -134,7 +134,8 @@ def choose(
     subject = f"member {quote(models[best].members_, limit=len(members))}" if best else "baseline"
     name = judge.scoring if isinstance(judge.scoring, str) else "score"
     name = ("AUC" if judge.by_auc else "accuracy") if is_default else name
-    checks.append(Check.at_least(f"{name}, against the baseline's", *firsts[[best, 0]], subject))
+    name += ", against the baseline's"
+    checks.append(Check.at_least(name, firsts[best], firsts[0], subject))
     if is_default and needs_proof and best:
         p_value = judge.p_value(judge.hits(models[best]) - judge.hits(baseline))
         name, level = "p-value: more accurate than the baseline", 0.02 / len(members)

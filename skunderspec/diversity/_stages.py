@@ -63,7 +63,8 @@ def run_stages(
     if last is None:
         groups = features.group_labels if features else None
         found, cues = find_cues(request, task, sample, unlabeled, groups, removal)
-        plan, shown_by = make_plan(request, task, sample, found), removal and removal.shown_by
+        plan = make_plan(request, task, sample, found)
+        shown_by = removal.shown_by if removal else None
     else:
         plan, shown_by = last.plan.continued(request), last.shown_by
 

@@ -230,9 +230,8 @@ def _value_differences(terms: np.ndarray, rows: _Rows) -> Differences:
 
     def scores(terms: np.ndarray) -> _Scores:
         gradient = rows.sums(terms * weights * errors).T
-        return _Scores(
-            gradient, *(rows.grams(terms, w) for w in (weights, noise)), rows.sums(noise)
-        )
+        information, variance = rows.grams(terms, weights), rows.grams(terms, noise)
+        return _Scores(gradient, information, variance, rows.sums(noise))
 
     explained = totals.sum() ** 2 / rows.squared_weights.sum() * np.log(before / after)
     found = _compare(scores(terms), explained)
@@ -274,4 +273,4 @@ def _compare(scores: _Scores, explained: float) -> Differences:
     expected = np.einsum("ejj->", noise) - np.trace(shared_noise)
     squares = [np.square(matrix).sum() for matrix in (noise, noise @ shared, shared_noise)]
     variance = 2 * (squares[0] - 2 * squares[1] + squares[2])
-    return Differences(*map(float, (max(statistic, 0.0), expected, variance, explained)))
+    return Differences(max(float(statistic), 0.0), float(expected), float(variance), explained)

@@ -97,7 +97,7 @@ def environment_score(
     resolved.check_threshold(metric_params)
     y_true = from_tensor(y_true)
     check_consistent_length(y_true, from_tensor(y_pred))
-    naming = {name: metric_params.get(name) for name in ("labels", "pos_label")}
+    naming: dict[str, Any] = {name: metric_params.get(name) for name in ("labels", "pos_label")}
     if metric == "slope" and is_regression(
         metric_params.pop("task", "auto"), y_true, y_pred, *naming.values()
     ):

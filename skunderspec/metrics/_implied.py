@@ -51,7 +51,7 @@ def implied_auc(p: np.ndarray, weights: np.ndarray) -> Implied:
         areas = [_area(column, weights) for column in ([p] if p.ndim == 1 else p.T)]
     areas = [area for area in areas if np.isfinite(area.value)] or areas
     values, influences = zip(*areas, strict=True)
-    return Implied(np.mean(values), np.mean(influences, axis=0))
+    return Implied(float(np.mean(values)), np.mean(influences, axis=0))
 
 
 def expected_ratios(p: np.ndarray, threshold: float | None) -> dict[str, Ratio]:

@@ -112,7 +112,7 @@ class CalibrationRefit:
     def _may_be_constant(self, cv_results: Mapping[str, Any]) -> np.ndarray | bool:
         """A search's results do not show the classes' shares, so this asks the search itself."""
         call = next(enclosing_searches(), {})
-        search = call.get("self")
+        search: Any = call.get("self")
         if getattr(search, "refit", None) is not self or not is_classifier(search):
             return False
         scoring = search.scoring if isinstance(search.scoring, dict) else {}

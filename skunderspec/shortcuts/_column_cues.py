@@ -52,7 +52,7 @@ class Columns:
 
     @property
     def is_embedding(self) -> bool:
-        n_numbers = np.count_nonzero(self.vectorizer.kinds == "number")
+        n_numbers = int(np.count_nonzero(self.vectorizer.kinds == "number"))
         return n_numbers > _WIDEST_TABLE and not self.vectorizer.is_sparse
 
     @cached_property

@@ -296,7 +296,7 @@ def _refuse_beyond_limits(X: Any, n_classes: int, max_samples: int) -> None:
             f"y has {n_classes:,} classes, and the search for shortcuts takes at most "
             f"{MAX_CLASSES}. Merge classes, or search for one against the rest."
         )
-    shape = getattr(X, "shape", ())
+    shape: Any = getattr(X, "shape", ())
     if len(shape) > 1 and not hasattr(X, "nnz"):
         n_rows, n_columns = min(shape[0], max_samples), int(np.prod(shape[1:]))
         if n_rows * n_columns > MAX_DENSE_CELLS:

@@ -46,7 +46,7 @@ def plan_removal(
         [cues[at].name for at in chosen],
         report._method if chosen else None,
         weights,
-        report.fails[:, chosen].any(axis=1),
+        report.fails[:, chosen].sum(axis=1) > 0,
         strong,
         evidence.verdict == "shortcut",
         {

@@ -85,7 +85,7 @@ def implied_threshold(rows: Rows, target: float, for_recall: bool) -> float:
     if for_recall:
         flagged = np.cumsum(rows.weights * rows.events)
         return rows.scores[np.searchsorted(flagged, target * flagged[-1])]
-    return rows.scores[max(np.count_nonzero(_precision(rows) >= target) - 1, 0)]
+    return rows.scores[max(int(np.count_nonzero(_precision(rows) >= target)) - 1, 0)]
 
 
 def _precision(rows: Rows) -> np.ndarray:
@@ -104,7 +104,7 @@ def _running_count(units: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return np.cumsum(weights) ** 2 / np.maximum(squares, np.finfo(float).tiny)
 
 
-def _p_values(shares: np.ndarray, counts: np.ndarray, target: float) -> np.ndarray:
+def _p_values(shares: np.ndarray, counts: np.ndarray | float, target: float) -> np.ndarray:
     """The binomial chance of such a share or a higher one, if the true share is the target."""
     successes = shares.clip(1e-12, 1) * counts
     return betainc(successes, counts - successes + 1, target)
