@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import orth
+from scipy.sparse.linalg import LinearOperator, lsqr
 from scipy.special import entr, log_softmax
 from scipy.stats import chi2
 
@@ -20,6 +21,8 @@ from scipy.stats import chi2
 _DAMPING = np.diag([1e-4, 0.3, 0.3, 1e-4])
 _MAX_ENVIRONMENTS = 500
 _MAX_LOGIT = 15.0
+# Noisy labels make no class as unlikely as a model's tails say.
+_LEAST_PROBA = 0.01
 _TINY = 1e-12
 
 
@@ -174,10 +177,46 @@ def _class_differences(terms: np.ndarray, rows: _Rows) -> Differences:
     found = _compare(scores, 2 * (loss_of_intercepts - loss) / row_weight)
     if len(terms) < len(_DAMPING):
         return found
-    # Noise in the outcome's causes scales the logits, and flipped labels scale the probabilities.
-    with_noise = np.stack([terms[-1], np.tensordot(curve, terms, 1), 1 / proba.clip(0.01)])
-    scores = _class_scores(with_noise, proba, labels, rows)[0]
-    return replace(found, beyond_noise=_beyond_noise(scores))
+    # Noise in the outcome's causes scales the logits, with or without the curve's bends, and
+    # flipped labels scale the probabilities.
+    floored = proba.clip(_LEAST_PROBA)
+    with_noise = np.stack([terms[-1], terms[0], np.tensordot(curve, terms, 1), 1 / floored])
+    rests = _beyond_each_noise(_class_scores(with_noise, proba, labels, rows)[0])
+    if len(proba) > 2:
+        # Either may strike some classes alone, so a matrix takes the place of the scale.
+        logits = np.vstack([terms[0] - terms[0].mean(axis=0), np.ones(len(rows.y))])
+        for inputs, factors in (logits, np.ones_like(proba)), (proba, 1 / floored):
+            arrays = terms[-1], inputs, factors, floored * rows.weights
+            rest = np.hstack([_residual(*(a[:, part] for a in arrays)) for part in rows.slices])
+            rests.append(_compare(_class_scores(rest[None], proba, labels, rows)[0], 0.0))
+    return replace(found, beyond_noise=_least(rests))
+
+
+def _residual(
+    term: np.ndarray, inputs: np.ndarray, factors: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """What ``factors * (matrix @ inputs)`` leaves of a term in the logits, for the best matrix.
+
+    A ridge keeps the matrix from reading a feature out of the slightest trace of it. The little
+    that it leaves of a term that lies wholly in the inputs counts as nothing.
+    """
+    roots, shares = np.sqrt(weights), weights / weights.sum(axis=0)
+    norms = np.sqrt((weights * factors**2) @ inputs.T**2) + _TINY
+
+    def centred(values: np.ndarray) -> np.ndarray:
+        return (roots * (values - (shares * values).sum(axis=0))).ravel()
+
+    def forward(matrix: np.ndarray) -> np.ndarray:
+        return centred(factors * ((matrix.reshape(norms.shape) / norms) @ inputs))
+
+    def backward(errors: np.ndarray) -> np.ndarray:
+        errors = roots * errors.reshape(term.shape)
+        return ((factors * (errors - shares * errors.sum(axis=0))) @ inputs.T / norms).ravel()
+
+    imitation = LinearOperator((term.size, norms.size), forward, backward, dtype=float)
+    target = centred(term)
+    rest = target - forward(lsqr(imitation, target, damp=0.05, iter_lim=20)[0])
+    return (rest @ rest > 0.01 * target @ target) * rest.reshape(term.shape) / roots
 
 
 def _class_scores(
@@ -240,12 +279,12 @@ def _value_differences(terms: np.ndarray, rows: _Rows) -> Differences:
     gains = np.log(own_squares(terms[:1] + terms[-1:])[1] / own_squares(terms[[0, -1]])[1])
     chance = 4 * -np.expm1(-gains) / draws
     variance = np.average((gains - np.average(gains, weights=draws)) ** 2 - chance, weights=draws)
-    beyond_noise = _beyond_noise(scores(np.stack([terms[-1], curve @ terms])))
+    beyond_noise = _least(_beyond_each_noise(scores(np.stack([terms[-1], curve @ terms]))))
     return replace(found, beyond_noise=beyond_noise, gain_spread=float(np.sqrt(max(variance, 0))))
 
 
-def _beyond_noise(scores: _Scores) -> Differences:
-    """Differences in the first term, given whichever of the others explains them best."""
+def _beyond_each_noise(scores: _Scores) -> list[Differences]:
+    """Differences in the first term, given each of the others in turn."""
     gradient, information, variance, unit = scores
     found = []
     for term in range(1, gradient.shape[1]):
@@ -255,6 +294,10 @@ def _beyond_noise(scores: _Scores) -> Differences:
         matrices = [contrast @ m @ contrast.transpose(0, 2, 1) for m in (information, variance)]
         left = (contrast @ gradient[..., None])[..., 0]
         found.append(_compare(_Scores(left, matrices[0], matrices[1], unit), 0.0))
+    return found
+
+
+def _least(found: list[Differences]) -> Differences:
     return max(found, key=lambda differences: (differences.p_value, -differences.excess))
 
 

@@ -115,3 +115,17 @@ def test_the_spread_of_the_gain_is_that_of_the_known_error_variances():
     plain = (cause + y + spreads[sites] * noise)[:, None] / 2
     found = measure_differences(Outcomes(plain, y, ones, ones, sites), cause[:, None])
     assert found.gain_spread == pytest.approx(np.log1p(spreads**-2).std(), abs=0.03)
+
+
+@pytest.mark.parametrize("cause", ["a default class", "the next class", "shortcut"])
+def test_confusing_particular_classes_is_noise_too(cause):
+    rng, sites = np.random.default_rng(0), np.arange(9000) % 3
+    logits, marker = 3 * rng.normal(size=(9000, 3)), rng.normal(size=(9000, 1)) * [2, 0, 0]
+    change = 1 - 0.4 * sites[:, None] * (cause == "shortcut")
+    y = (logits + change * marker + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    wrong = {"a default class": 0, "the next class": (y + 1) % 3}.get(cause, y)
+    y, ones = np.where(rng.random(9000) < 0.15 * sites, wrong, y), np.ones(9000)
+    other = logits if cause == "shortcut" else (logits[:, [1]] - logits[:, [2]]) * [0, 0.5, -0.5]
+    found = measure_differences(Outcomes((logits + marker) / 2, y, ones, ones, sites), other)
+    assert found.p_value < 1e-6
+    assert (found.beyond_noise.p_value < 0.002) == (cause == "shortcut")
