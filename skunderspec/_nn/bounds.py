@@ -29,6 +29,8 @@ _CLEAR_GAIN = 10
 _MIN_CELLS_FOR_CLASSES = 20
 # So few rows often have a small median deviation by chance.
 _FEW_ROWS = 50
+# The usual codes for a missing value, of either sign. 98 and 97 often go with 99.
+_NINES = 10.0 ** np.arange(1, 10) - 1
 _ROWS_TO_SCREEN, _ROWS_TO_EXAMINE = 256, 20_000
 
 
@@ -77,12 +79,14 @@ def fit_bounds(
     by. Floats in ``y`` are a numeric target, and anything else is classes.
     """
     (lower, upper), stand_ins, has_changed = _widened(*extremes), [], False
-    suspects = _suspects(X, rows, extremes, spreads)
+    ends_in_nines = np.flatnonzero(np.isin(np.abs(extremes), _NINES).any(axis=0))
+    suspects = np.union1d(_suspects(X, rows, extremes, spreads), ends_in_nines)
     rows = rows[sample_rows(len(rows), _ROWS_TO_EXAMINE)]
     for part in chunk_slices(len(suspects), len(rows)):
         block = read_rows(X, np.ix_(rows, suspects[part]))
         for column, values in zip(suspects[part].tolist(), block.T, strict=True):
-            if found := _examine(values, y[rows], extremes[:, column], spreads[column]):
+            found = _examine(values, y[rows], extremes[:, column], spreads[column])
+            if found := found or _examine_nines(values, y[rows]):
                 lower[column], upper[column] = found.lower, found.upper
                 stand_ins += [(column, *rule) for rule in found.stand_ins]
                 least, most = extremes[:, column]
@@ -106,9 +110,7 @@ def _examine(
         return None
     if not len(gaps := _gaps(distances[np.isfinite(distances)], margin)):
         return None
-    distinct, positions, counts = np.unique(values, return_inverse=True, return_counts=True)
-    cells = sparse.csr_array((np.ones(len(values)), (positions, np.arange(len(values)))))
-    totals = cells @ _standardised(y)
+    distinct, counts, totals = _tally(values, y)
     is_rest = (distinct == 0) & (counts > len(values) / 2)  # or sparse columns would fill up
     options: list[_Clipping] = []
     for reach in (*gaps, np.inf):
@@ -118,6 +120,31 @@ def _examine(
             break
     best = max(option.statistic for option in options)
     return next(option for option in options if option.statistic >= best - _CLEAR_GAIN)
+
+
+def _examine_nines(values: np.ndarray, y: np.ndarray) -> _Clipping | None:
+    """A code such as 9 on a scale of 1 to 5 is not far. It goes only if y clearly fits better."""
+    is_code = np.zeros(len(values), dtype=bool)
+    for end in values.min(), values.max():
+        if abs(end) in _NINES:
+            is_code |= np.isin(values, end - np.sign(end) * np.arange(3))
+    if is_code.all() or is_code.sum() < _MIN_CELLS_FOR_CLASSES:
+        return None
+    codes, near = values[is_code], values[~is_code]
+    step = np.maximum(codes - near.max(), near.min() - codes).min()
+    if step < max(2, np.ptp(near) / 2):
+        return None
+    distinct, counts, totals = _tally(values, y)
+    as_it_is = next(_clippings(distinct, counts, totals, np.ones(len(distinct), dtype=bool), 0))
+    *_, replaced = _clippings(distinct, counts, totals, ~np.isin(distinct, codes), step / 2)
+    return replaced if replaced.statistic > as_it_is.statistic + _CLEAR_GAIN else None
+
+
+def _tally(values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The sorted distinct values, their counts, and the sums of their standardised targets."""
+    distinct, positions, counts = np.unique(values, return_inverse=True, return_counts=True)
+    cells = sparse.csr_array((np.ones(len(values)), (positions, np.arange(len(values)))))
+    return distinct, counts, cells @ _standardised(y)
 
 
 def _clippings(

@@ -40,6 +40,21 @@ def test_a_code_costs_no_more_than_its_cells(code, n_cells):
     assert LogisticRegression().fit(scale(X), y).score(scale(X_new), y_new) > clean - 0.02
 
 
+@pytest.mark.parametrize(
+    ("mean", "spread", "codes"), [(3, 1, [9]), (3, 1, [8, 9]), (55, 20, [-99]), (0, 1.5, [-9, 9])]
+)
+@pytest.mark.parametrize("is_code", [True, False])
+def test_nines_near_the_other_values_go_only_if_they_are_codes(mean, spread, codes, is_code):
+    X, _, rng = table(0)
+    X[:, 0] = np.round(mean + spread * X[:, 0].clip(-2, 2))
+    truth = X[:, 0].copy()
+    X[:300, 0] = rng.choice(codes, 300)
+    y = (truth if is_code else X[:, 0]) / spread + rng.normal(size=N_ROWS)
+    bounded = fit_scaling(X, np.ones(N_ROWS), y).bound(X)
+    assert LinearRegression().fit(bounded, y).coef_[0] == pytest.approx(1 / spread, rel=0.06)
+    assert_array_equal(bounded[300 * is_code :], X[300 * is_code :])
+
+
 def test_one_far_cell_in_a_rare_class_is_no_evidence():
     X, _, rng = table(0)
     y = (rng.random(N_ROWS) < expit(X[:, 0] - 5.5)).astype(int)
