@@ -23,7 +23,7 @@ from skunderspec.inspection import audit, explain_environments
 DATA_SETS = ("weather_aus", "ist_stroke", "bank_marketing")
 FAULTS = ("missing", "units", "renamed", "swapped", "flipped")
 CONVERSIONS = ((10, 0), (0.1, 0), (2.2, 0), (1.8, 32))
-MIN_ROWS, MIN_GAIN, STRONG_GAIN, FLIPPED = 200, 0.02, 0.05, 0.3
+MIN_ROWS, MIN_GAIN, FLIPPED = 200, 0.02, 0.3
 
 
 def load(name: str) -> tuple[pd.DataFrame, np.ndarray, np.ndarray]:
@@ -98,9 +98,10 @@ def fault_trials(name: str, seed: int, n_runs: int) -> Iterator[dict[str, Any]]:
         result = explain_environments(model, X_test, y_test, groups=at_site)
         for fault, site, column in zip(FAULTS, spoilt, planted, strict=False):
             named = result.reasons["column"][result.reasons.index == site].tolist()
+            if named[:1] != [column]:
+                print(f"{name}: {column} ({fault}) at {site} is not first among {named}")
             yield {
                 "fault": fault,
-                "strong": gains[column] >= STRONG_GAIN * gains.sum(),
                 "first in words": named[:1] == [column],
                 "listed": column in named,
                 "largest move": result.columns.loc[site].idxmax() == column,
@@ -108,13 +109,14 @@ def fault_trials(name: str, seed: int, n_runs: int) -> Iterator[dict[str, Any]]:
             }
         row = result.table.loc[spoilt[-1]]
         rise = row - before
+        swaps = result.reasons[result.reasons["description"].str.contains("swapped|reversed")]
+        wrong = set(zip(swaps.index, swaps["column"], strict=True)) - {(spoilt[3], planted[3])}
         yield {
             "fault": "flipped",
             "rise is relation": rise["relation"] > max(0.9 * rise["gap"], 0),
             "relation is larger": row["relation"] > max(row["case_mix"], 0),
-            "no codes blamed": not result.reasons["description"][result.reasons.index == spoilt[-1]]
-            .str.contains("relates to")
-            .any(),
+            "no codes blamed": spoilt[-1] not in swaps.index,
+            "a swap that was not planted": bool(wrong),
         }
 
 
@@ -122,8 +124,6 @@ def faults(seed: int, n_runs: int) -> None:
     trials = {name: pd.DataFrame(fault_trials(name, seed, n_runs)) for name in DATA_SETS}
     table = pd.concat(trials, names=["data set"]).set_index("fault", append=True).astype(float)
     show("Share of trials", table.groupby(["data set", "fault"], sort=False).mean())
-    first = table.groupby(["fault", "strong"])["first in words"]
-    show("Named first, by whether the column has 5% of the gain", first.agg(["sum", "size"]))
 
 
 def simulated(rng: Any, n_sites: int, n_rows: int, intercept: float, visits: int, kind: str) -> Any:
@@ -164,7 +164,7 @@ def identical(seed: int, n_runs: int) -> None:
         "10 sites of 100, a numeric target": (10, 100, 0, 1, "number"),
         "stroke, 17 shuffled sites": None,
     }
-    counts = {}
+    counts, n_runs = {}, 2 * n_runs
     for name, setting in settings.items():
         rngs = (np.random.default_rng([seed, run]) for run in range(n_runs))
         results = [

@@ -15,7 +15,7 @@ from skunderspec._parameters import BOOLEAN, NONE, check_parameter
 from skunderspec.calibration import CalibratorComparison, compare_calibrators
 from skunderspec.inspection import _findings
 from skunderspec.inspection._bad_sites import find_shortfalls
-from skunderspec.inspection._explain import VERBOSE, explain
+from skunderspec.inspection._explain import VERBOSE, EnvironmentExplanation, explain
 from skunderspec.inspection._figures import reliability_curves
 from skunderspec.inspection._findings import Finding
 from skunderspec.inspection._parts import Parts
@@ -29,11 +29,13 @@ from skunderspec.metrics._resampling import make_rng
 from skunderspec.shortcuts import find_shortcuts
 from skunderspec.shortcuts._trials import is_trainable_classifier
 from skunderspec.thresholds import RobustThreshold, highest_confidence, robust_threshold
+from skunderspec.thresholds._positive import refuse_unlikely
 from skunderspec.thresholds._robust import RULES
 
 # Fewer resamples of more rows, so that the intervals take a few seconds at most.
 _RESAMPLED_ROWS, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 10_000_000, 200, 500
 _CORRECTIONS = ("temperature_balanced", "sigmoid_balanced", "isotonic_balanced")
+_RARE = 0.1  # of the known sites
 _MOST_CUES, _SEARCHED_ROWS = 3, 5000
 
 
@@ -76,7 +78,7 @@ def audit(
         Each row's site. The forecast takes at least three.
     X_new : object like X, default=None
         Unlabeled rows of the new site. Its columns are checked, and the forecast and the
-        threshold are then for that site.
+        threshold are then for that site, unless it has a fault that the known sites do not.
     threshold : float, default=None
         The probability from which you act now. Its sensitivity and specificity are forecast.
     clusters : array-like of shape (n_samples,), default=None
@@ -93,7 +95,8 @@ def audit(
     sample_weight : array-like of shape (n_samples,), default=None
         The importance of each row within its site. A row remains one observation.
     pos_label : label, default=None
-        The class to set against the rest. By default the second of two classes.
+        The class to set against the rest. By default the second of two classes, unless that is a
+        name such as "healthy" and clearly the more common, which is refused.
     random_state : int, RandomState or None, default=0
         Seeds every part, so that by default the same input gives the same page.
     verbose : bool, default=False
@@ -132,12 +135,23 @@ def audit(
         study = read_study("audit", estimator, X, y, groups, clusters, sample_weight, pos_label)
         if study.is_numeric and threshold is not None:
             raise ValueError(f"A numeric target has no threshold, but it is {threshold}. Omit it.")
+        if pos_label is None and study.model.classes is not None and study.model.positive:
+            refuse_unlikely(study.model.classes, study.model.positive, study.labels)
         progress.update()
         parts = Parts(progress)
         if X_new is not None:
             study = parts.run("New site", lambda: study.with_new_site(X_new)) or study
         auditor = _Auditor(study, parts, rng)
         return auditor.audit(threshold, goal, shortcuts, verbose)
+
+
+def _has_rare_fault(explanation: EnvironmentExplanation) -> bool:
+    """At the new site. Its scores then mean something that the known sites do not show."""
+    faults, new = (
+        each.query("is_fault") for each in (explanation.reasons, explanation._reasons_at(-1))
+    )
+    n_sharing = faults["column"].value_counts()[new["column"].tolist()] - 1
+    return bool((n_sharing < _RARE * (len(explanation.table) - 1)).any())
 
 
 class _Auditor:
@@ -147,6 +161,7 @@ class _Auditor:
         self.study, self.parts, self.rng = study, parts, rng
         self.findings: list[Finding] = []
         self.n_sites, self.seed = len(study.names), int(rng.integers(2**31))
+        self.is_for_new_site = study.X_new is not None
         self.is_top_label = study.y_prob.ndim > 1
         is_independent = len(np.unique(study.units)) == len(study.units)
         self.rows: dict[str, Any] = {
@@ -170,6 +185,8 @@ class _Auditor:
         explanation = parts.run(
             "Reasons", lambda: explain(study, "brier", None, self.rng, verbose, ignored)
         )
+        if study.X_new is not None and explanation is not None:
+            self.is_for_new_site = not _has_rare_fault(explanation)
         forecast = parts.run("Forecast", lambda: self._forecast(threshold))
         comparison = parts.run("Recalibration", lambda: self._recalibration(report))
         chosen = parts.run("Threshold", lambda: self._threshold(**goal))
@@ -188,7 +205,7 @@ class _Auditor:
             if explanation.note:
                 parts.not_computed["Columns"] = explanation.note
         if study.X_new is not None:
-            self.findings += _findings.of_new_site(explanation, forecast)
+            self.findings += _findings.of_new_site(explanation, forecast, self.is_for_new_site)
         self.findings += _findings.of_missing_parts(parts.not_computed)
         return Audit(
             bad_sites=pd.Index(study.names)[bad].tolist(),
@@ -227,7 +244,7 @@ class _Auditor:
                 f"It takes {MIN_ENVIRONMENTS} sites, and the rows are from {self.n_sites}."
             )
         new = {}
-        if study.X_new is not None:
+        if self.is_for_new_site:
             new = {"y_prob_new": study.y_prob_new, "clusters_new": study.new_units}
         forecast = environment_forecast(
             study.y_true, study.y_prob, threshold=threshold, **new, **self.rows, **self.target
@@ -266,7 +283,7 @@ class _Auditor:
             needed = math.ceil(round(confidence / (1 - confidence), 6))
             caveat = f"A confidence of {percent(confidence)} would take {needed:,} sites."
             confidence = max(math.floor(100 * highest) / 100, 0.5)
-        if study.X_new is not None and self.n_sites > 1:
+        if self.is_for_new_site and self.n_sites > 1:
             rows |= {"y_score_new": study.y_prob_new, "clusters_new": study.new_units}
         result = robust_threshold(
             study.y_true,

@@ -18,6 +18,7 @@ from skunderspec._rows import take_rows
 MISSING = -1
 MAX_COLUMNS = 2000
 _MAX_CATEGORIES = 100
+_MOST_CODES = {"category": 50, "ordered": 6}
 
 
 class Column(NamedTuple):
@@ -27,6 +28,11 @@ class Column(NamedTuple):
     codes: np.ndarray
     levels: np.ndarray
     kind: str  # "ordered" (numbers, dates), "category", or "text" for notes, names and ids
+
+
+def has_few_codes(column: Column) -> bool:
+    """Whether its values may be codes that can be mixed up. A few numbers can be."""
+    return 2 <= len(column.levels) <= _MOST_CODES.get(column.kind, 0)
 
 
 def why_no_columns(X: Any) -> str | None:

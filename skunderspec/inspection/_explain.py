@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from tqdm import tqdm
+from tqdm import trange
 
 from skunderspec._parameters import BOOLEAN, NONE, check_parameter, integer, one_of
 from skunderspec._saving import Saved
@@ -27,6 +27,7 @@ from skunderspec.metrics._resampling import make_rng
 VERBOSE = BOOLEAN | integer(0)
 _OF_CLASSES = ("brier", "log_loss", "accuracy", "auc", "observed_expected", *AT_THRESHOLD)
 _MOST_SITES = 500
+_WRONG_VALUES = ("codes", "units", "impossible")
 _SECONDARY = 0.2  # of the site's largest move
 _MOST_REASONS, _MOST_SUSPECTS, _MOST_SHOWN = 3, 10, 12
 
@@ -215,8 +216,8 @@ def explain(
         worst = np.argsort(-gaps[:, -1])[:_MOST_SUSPECTS]
         names = column_names(study.X)
         search = ColumnSearch(study, len(names), worst[gaps[worst, -1] > 0], rng)
-        progress = tqdm(names, "Columns", unit="column", disable=not verbose, leave=False)
-        results = [search.examine(position, name) for position, name in enumerate(progress)]
+        progress = trange(len(names), desc="Columns", disable=not verbose, leave=False)
+        results = search.run(names, progress)
     moves = np.reshape([result.moves for result in results], (len(names), len(index))).T
     named = list(zip(names, results, strict=True))
     return EnvironmentExplanation(
@@ -248,7 +249,7 @@ def _site_index(study: Study) -> pd.Index:
 
 
 def _reasons(results: list[tuple[Any, ColumnResult]], index: pd.Index) -> pd.DataFrame:
-    """Faults come first. One that several sites share says less about each of them."""
+    """Faults come first, and the clear ones before those that may be natural or are shared."""
     records = [
         (site, name, each.moves[site], shift.words, shift.fault is not None, position, shift.fault)
         for position, (name, each) in enumerate(results)
@@ -262,6 +263,8 @@ def _reasons(results: list[tuple[Any, ColumnResult]], index: pd.Index) -> pd.Dat
     found["importance"] = found["move"] / n_sharing
     found["share"] = found["move"] / found.groupby("site")["move"].transform("max")
     found = found[found["is_fault"] | (found["share"] >= _SECONDARY)]
-    found = found.sort_values(["site", "is_fault", "importance"], ascending=[True, False, False])
+    is_clear = found["fault"].isin(_WRONG_VALUES) | (found["fault"].eq("gaps") & (n_sharing == 1))
+    found["tier"] = found["is_fault"].astype(int) + is_clear
+    found = found.sort_values(["site", "tier", "importance"], ascending=[True, False, False])
     found = found[(found.groupby("site").cumcount() < _MOST_REASONS) | (found["share"] == 1)]
     return found[shown].set_axis(index[found["site"].to_numpy()])

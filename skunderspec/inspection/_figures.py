@@ -52,7 +52,11 @@ def as_image(draw: Callable[[], Any]) -> str:
 
 def draw_forest(summary: EnvironmentSummary) -> Any:
     display = EnvironmentReportDisplay(summary.report.head(MOST_SITES), summary.forecast)
-    return display.plot(metrics=summary._measures()[:4]).figure_
+    first = display.plot(metrics=summary._measures()[:4]).ax_[0]
+    if summary.forecast is not None:
+        labels = [each.get_text() for each in first.get_yticklabels(minor=True)]
+        first.set_yticklabels([each.replace("environment", "site") for each in labels], minor=True)
+    return display.figure_
 
 
 def draw_reliability(curves: dict[str, Any]) -> Any:

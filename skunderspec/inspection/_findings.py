@@ -18,6 +18,7 @@ from skunderspec.inspection._wording import (
     figure,
     listed,
     percent,
+    percent_range,
     printable,
     site_titles,
 )
@@ -137,18 +138,21 @@ def _symptom(shortfall: Shortfall, is_top_label: bool) -> str:
 def _cause(explanation: EnvironmentExplanation, site: int, shortfalls: list[Shortfall]) -> str:
     reasons, row = explanation._reasons_at(site), explanation.table.iloc[site]
     faults = reasons[reasons["is_fault"]]
-    check = [f"Check its data: {faults['description'].iloc[0]}."] if len(faults) else []
-    if len(faults) and faults["move"].max() >= reasons["move"].max():
-        return check[0]
+    if len(faults):
+        told = faults["description"].iloc[sorted({0, int(faults["move"].argmax())})]
+        check = f"Check its data: {'; '.join(told)}."
+        if faults["move"].max() >= reasons["move"].max():
+            return check
     is_miscalibrated = any(
         each.measure in ("observed_expected", "slope", "bias") for each in shortfalls
     )
     if is_miscalibrated or row["relation"] > max(row["case_mix"], 0):
-        cause = "The same prediction means something else there (a changed relation)"
+        cause = "The same prediction means something else there (a changed relation)."
     else:
-        cause = "Its cases are harder to tell apart (case mix)"
-    shifts = reasons["description"][~reasons["is_fault"]]
-    return " ".join([cause + (f", and {shifts.iloc[0]}." if len(shifts) else "."), *check])
+        cause = "Its cases are harder to tell apart (case mix)."
+    if len(faults):
+        return f"{cause} {check}"
+    return f"{cause} Its rows differ: {reasons['description'].iloc[0]}." if len(reasons) else cause
 
 
 def of_columns(explanation: EnvironmentExplanation, n_sites: int, told: list[int]) -> list[Finding]:
@@ -164,34 +168,36 @@ def of_columns(explanation: EnvironmentExplanation, n_sites: int, told: list[int
             )
         )
     faults = {
-        site: fault.iloc[0]
+        site: fault.loc[fault["move"] == fault["move"].max()].iloc[0]
         for site in range(n_sites)
-        if site not in told and len(fault := explanation._reasons_at(site).query("is_fault"))
+        if len(fault := explanation._reasons_at(site).query("is_fault"))
     }
-    if faults:
-        worst = sorted(faults, key=lambda site: -faults[site]["move"])[: MOST_SITES - 1]
-        sites = counted(len(faults), "more site" if told else "site")
+    if untold := sorted(faults.keys() - told, key=lambda site: -faults[site]["move"]):
         findings.append(
             Finding(
                 Rank.RECORDING,
-                f"A column that the model reads looks faulty at {sites}.",
-                tuple(f"At {titles[site]}, {faults[site]['description']}." for site in worst),
+                f"A column that the model reads looks faulty at {counted(len(faults), 'site')}.",
+                tuple(f"At {titles[site]}, {faults[site]['description']}." for site in untold[:2]),
             )
         )
     return findings
 
 
 def of_new_site(
-    explanation: EnvironmentExplanation | None, forecast: pd.DataFrame | None
+    explanation: EnvironmentExplanation | None, forecast: pd.DataFrame | None, is_forecast: bool
 ) -> list[Finding]:
     reasons = None if explanation is None else explanation._reasons_at(-1)
     words = [] if reasons is None else list(reasons["description"])
-    is_outside = forecast is not None and bool(forecast["outside"].any())
+    is_outside = is_forecast and forecast is not None and bool(forecast["outside"].any())
     details = [f"There, {'; '.join(words)}."] if words else []
     if is_outside:
         details.append(
             "Its predictions lie outside those of the known sites, so the forecast and the "
             "threshold are extrapolations."
+        )
+    if not is_forecast:
+        details.append(
+            "The forecast and the threshold below do not hold there until that is mended."
         )
     if reasons is not None and reasons["is_fault"].any():
         return [Finding(Rank.NEW_SITE, "Check the new site's data before use.", tuple(details))]
@@ -208,10 +214,9 @@ def of_forecast(forecast: pd.DataFrame, n_sites: int, is_top_label: bool) -> lis
     ends = forecast[["new_low", "new_high"]].dropna()
 
     def between(measure: str, style: str) -> str:
-        return " to ".join(
-            figure(end) if style == "figure" else percent(end) if style == "%" else f"{end:z.2f}"
-            for end in ends.loc[measure]
-        )
+        if style == "%":
+            return percent_range(*ends.loc[measure])
+        return " to ".join(figure(end) if style else f"{end:z.2f}" for end in ends.loc[measure])
 
     if "rmse" in forecast.index:
         phrases = {"rmse": ("an RMSE of {}", "figure"), "bias": ("a bias of {}", "figure")}
@@ -240,7 +245,7 @@ def of_forecast(forecast: pd.DataFrame, n_sites: int, is_top_label: bool) -> lis
 def of_own_threshold(forecast: pd.DataFrame, threshold: float) -> list[Finding]:
     ends = forecast.loc[["sensitivity", "specificity"], ["new_low", "new_high"]].dropna()
     ends = ends[ends["new_high"] - ends["new_low"] < 0.9]
-    expected = [f"a {name} of {' to '.join(map(percent, row))}" for name, row in ends.iterrows()]
+    expected = [f"a {name} of {percent_range(*row)}" for name, row in ends.iterrows()]
     if not expected:
         return []
     return [
@@ -281,25 +286,36 @@ def of_recalibration(table: pd.DataFrame, best: str) -> list[Finding]:
                 Rank.LARGER_ERRORS, "Recalibrate the model.", (f"{effect}.",), -float(row["change"])
             )
         ]
-    doubt = "which is too little to matter" if is_shown else "but that is uncertain"
-    return [Finding(Rank.DOUBT, "Recalibrating is optional.", (f"{effect}, {doubt}.",))]
+    if is_shown or gain < _LEAST_GAIN:
+        headline, doubt = "Recalibrating is optional.", ", which is too little to matter"
+    else:
+        headline, doubt = "Recalibration may help.", " on average, but that could be chance"
+    return [Finding(Rank.DOUBT, headline, (f"{effect}{doubt}.",))]
 
 
 def of_level(report: pd.DataFrame) -> list[Finding]:
     """Nearly every site errs the same way, which no comparison between them would show."""
-    measure, ideal = ("bias", 0) if "bias" in report else ("observed_expected", 1)
-    is_off = report[f"{measure}_low"] > ideal, report[f"{measure}_high"] < ideal
-    value = report[measure].median()
-    if measure == "bias":
+    level, slope = report.get("bias", report.get("observed_expected")), report["slope"].median()
+    value = level.median()
+    if "bias" in report:
         matters = abs(value) >= report["rmse"].median() / 4
         words = f"the predictions are {figure(abs(value))} too {'high' if value > 0 else 'low'}"
     else:
         matters = not 0.8 < value < 1.25
         words = f"there are {figure(value)} events for each one predicted"
-    if not (matters and max(map(np.mean, is_off)) > 0.75):
-        return []
+    if not (matters and _is_off_nearly_everywhere(report, level.name)):
+        if 0.7 < slope < 1 / 0.7 or not _is_off_nearly_everywhere(report, "slope"):
+            return []
+        how = "extreme" if slope < 1 else "cautious"
+        words = f"the predictions are too {how} (calibration slope {slope:z.2f}, where 1 is right)"
     detail = f"It errs the same way nearly everywhere: at the median site {words}."
     return [Finding(Rank.LARGER_ERRORS, "Recalibrate the model.", (detail,))]
+
+
+def _is_off_nearly_everywhere(report: pd.DataFrame, measure: str) -> bool:
+    ideal = 0 if measure == "bias" else 1
+    sides = report[f"{measure}_low"] > ideal, report[f"{measure}_high"] < ideal
+    return max(map(np.mean, sides)) > 0.75
 
 
 def of_shortcuts(table: pd.DataFrame, stand_in: str) -> list[Finding]:

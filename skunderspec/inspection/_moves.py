@@ -6,18 +6,21 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from skunderspec._rows import take_rows
+from skunderspec.inspection._agreement import Swap, find_swaps
 from skunderspec.inspection._alignment import align_categories, align_ordered
-from skunderspec.inspection._cells import Column, read_column, with_cells
+from skunderspec.inspection._cells import MISSING, Column, read_column, with_cells
 from skunderspec.inspection._recoding import Recoding, Suspects
 from skunderspec.inspection._shifts import Sample, Shift, describe_shift, describe_text
 from skunderspec.inspection._site_columns import names_the_site
 from skunderspec.inspection._study import Study, distances, draw
+from skunderspec.inspection._wording import column_title
 
 # How many rows the model is asked about, over all sites and columns, and the bounds for a site.
 _PREDICTIONS, _FEWEST_ROWS, _MOST_ROWS = 150_000, 30, 500
-_REFERENCE_ROWS = 20_000
+_REFERENCE_ROWS, _COMPARED_ROWS = 20_000, 50_000
 _NOTICEABLE = 0.02  # of the spread of the predictions
 _FAR = 0.2  # between two sites' shares of rows below any value
 _LEVEL = 0.01  # the chance of describing any shift where all sites are alike
@@ -57,7 +60,47 @@ class ColumnSearch:
         self.pools = [draw(rows, size, rng) for rows in study.rows_by_site]
         self.suspects = Suspects(study, suspects, n_columns, _LEVEL, rng)
 
-    def examine(self, position: int, name: Any) -> ColumnResult:
+    def run(self, names: list[Any], progress: Iterable[int]) -> list[ColumnResult]:
+        """``progress`` runs over the columns' positions."""
+        study, results = self.study, [self._examine(each, names[each]) for each in progress]
+
+        def read(position: int) -> Column:
+            return read_column(study.X, study.X_new, position, names[position])
+
+        size = np.clip(_COMPARED_ROWS // len(self.rows), 100, 2000)
+        rows = [draw(each, size, self.rng) for each in self.rows]
+        units = study.units if study.X_new is None else np.r_[study.units, study.new_units]
+        order = np.argsort([-result.moves.max() for result in results], kind="stable").tolist()
+        columns = ((each, read(each)) for each in order if not results[each].names_the_site)
+        for swap in find_swaps(
+            columns, rows, [units[each] for each in rows], self.n_sites, self.level
+        ):
+            column, result = read(swap.position), results[swap.position]
+            shift = result.shifts[swap.site]
+            sign = f"{shift.words}," if shift else f"{column_title(column.name)} looks"
+            words = f"{sign} as if its codes were swapped"
+            move = self._move_of_swap(column, swap)
+            if move > self.least_move:
+                self._prefer(Recoding(swap.site, words, move), result.moves, result.shifts)
+        return results
+
+    def _move_of_swap(self, column: Column, swap: Swap) -> float:
+        study, probes = self.study, self.probes[swap.site]
+        probes = probes[column.codes[probes] != MISSING]
+        donors = pd.Series(column.codes[: self.n_rows]).drop_duplicates()
+        donors = pd.Series(donors.index, donors).reindex(swap.meant[column.codes[probes]])
+        probes, donors = probes[donors.notna()], donors.dropna().to_numpy(int)
+        if not len(probes):
+            return 0
+        X, before = study.X, study.predictions
+        if swap.site == self.n_sites:
+            X, before, probes = study.X_new, study.new_predictions, probes - self.n_rows
+        after = study.model.predict(
+            with_cells(take_rows(X, probes), swap.position, study.X, donors)
+        )
+        return distances(before[probes], after).sum() / len(self.probes[swap.site])
+
+    def _examine(self, position: int, name: Any) -> ColumnResult:
         study = self.study
         column = read_column(study.X, study.X_new, position, name)
         is_site_column = names_the_site(column, study, np.concatenate(self.pools), self.rng)
@@ -162,7 +205,7 @@ class ColumnSearch:
     def _prefer(recoding: Recoding, moves: np.ndarray, shifts: list[Shift | None]) -> None:
         """A fault that the values show by themselves keeps its own words."""
         shift = shifts[recoding.site]
-        if shift is None or shift.fault is None:
+        if shift is None or shift.fault in (None, "values"):
             shifts[recoding.site] = Shift(recoding.words, "codes")
             moves[recoding.site] = max(moves[recoding.site], recoding.move)
 
@@ -172,7 +215,7 @@ def _without_the_usual(shifts: list[Shift | None], is_site_column: bool) -> list
     faults = [shift and shift.fault for shift in shifts]
     if is_site_column:
         return [
-            each if fault in ("gaps", "units", "range") else None
+            each if fault in ("gaps", "units", "range", "impossible") else None
             for each, fault in zip(shifts, faults, strict=True)
         ]
     if faults.count("values") <= max(len(shifts) / 4, 2):

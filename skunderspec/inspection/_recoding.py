@@ -1,4 +1,4 @@
-"""Codes that are swapped at one site, which its labels show and the column's shares may not."""
+"""Codes that are swapped at one site, as shown by its labels."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from skunderspec.inspection._wording import column_title
 
 _PREDICTIONS, _FEWEST_ROWS, _MOST_ROWS = 100_000, 100, 2000
 _MOST_CODES = 6
-_LEVEL_IF_BACKED, _MANY = 0.01, 0.25
 
 
 class Recoding(NamedTuple):
@@ -58,35 +57,23 @@ class Suspects:
         for site, found in zip(trials, np.split(study.model.predict(changed), ends), strict=True):
             rows, n_codes = self.rows[site], len(trials[site])
             before, weights = study.predictions[rows], study.weights[rows]
-            after, level = found, self.level
-            if n_codes > 1:
-                after, swapped = self._best_swap(column.codes[rows], rows, found)
-                is_backed = _restores_shares(
-                    column.codes[rows],
-                    swapped,
-                    column.codes[: len(study.sites)][study.sites != site],
-                )
-                level = _LEVEL_IF_BACKED if is_backed else level / factorial(n_codes)
+            after = found if n_codes == 1 else self._best_swap(column.codes[rows], rows, found)
             gains = self._unexplained(rows, before) - self._unexplained(rows, after)
             gain = paired_gain(gains, study.units[rows], weights)
-            if gain.mean > 0 and gain.p_value < level:
+            if gain.mean > 0 and gain.p_value < self.level / factorial(n_codes):
                 how = "its scale were reversed" if n_codes == 1 else "its codes were swapped"
                 words = f"{column_title(column.name)} relates to the outcome as if {how}"
                 yield Recoding(site, words, np.average(distances(before, after), weights=weights))
 
-    def _best_swap(
-        self, codes: np.ndarray, rows: np.ndarray, found: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """From the predictions under each code: those that fit best, and the rows' codes then."""
+    def _best_swap(self, codes: np.ndarray, rows: np.ndarray, found: np.ndarray) -> np.ndarray:
+        """From the predictions under each code, those under the swap that fits best."""
         under_each = found.reshape(-1, len(rows), found.shape[1])
         errors = ((under_each - self.study.targets[rows]) ** 2).sum(axis=2)
         values = np.unique(codes[codes != MISSING])
         costs = (codes == values[:, None]) * self.study.weights[rows] @ errors.T
         _, best = linear_sum_assignment(costs)
         chosen = best[np.searchsorted(values, codes)]
-        return under_each[chosen, np.arange(len(rows))], np.where(
-            codes == MISSING, MISSING, values[chosen]
-        )
+        return under_each[chosen, np.arange(len(rows))]
 
     def _unexplained(self, rows: np.ndarray, predictions: np.ndarray) -> np.ndarray:
         """Squared errors after the best rescaling, so that flipped labels blame no column."""
@@ -115,14 +102,3 @@ def _donors(column: Column, rows: np.ndarray) -> np.ndarray:
     order, donors = present[np.argsort(codes[present])], rows.copy()
     donors[order] = rows[order[::-1]]
     return donors[None]
-
-
-def _restores_shares(before: np.ndarray, after: np.ndarray, others: np.ndarray) -> bool:
-    """Whether the swap that the labels chose also undoes a large difference in their shares."""
-    values = np.unique(before)
-    usual = np.mean(others[:, None] == values, axis=0)
-    far, near = (
-        np.abs(np.mean(each[:, None] == values, axis=0) - usual).sum() / 2
-        for each in (before, after)
-    )
-    return bool(far > _MANY and near < far / 2)

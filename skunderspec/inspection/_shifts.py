@@ -5,20 +5,22 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import kl_div
 
 from skunderspec.inspection._cells import MISSING, Column
 from skunderspec.inspection._wording import cell_value, column_title, figure, percent
 
 # A value is quoted only if this many independent rows hold it, so it is nobody's own.
 _FEWEST_TO_QUOTE = 10
-_RARE, _MANY = 0.02, 0.25  # shares of rows
+_RARE, _SOME, _MANY = 0.02, 0.05, 0.25  # shares of rows
+_OUT, _FAR_OUT = 0.1, 1  # beyond the other sites' range, as shares of it
 
 
 class Shift(NamedTuple):
     """``fault`` names what looks like another way of recording, rather than other cases."""
 
     words: str
-    fault: str | None = None  # "gaps", "units", "range", "values" or "codes"
+    fault: str | None = None  # "gaps", "units", "range", "values", "impossible" or "codes"
 
 
 class Sample(NamedTuple):
@@ -42,7 +44,7 @@ def describe_shift(column: Column, site: Sample, others: Sample, level: float) -
     here, there = site.present(), others.present()
     if column.kind != "text" and len(here.codes) and len(there.codes):
         if column.kind == "ordered":
-            shifts += [_units(column, here, there, level), _location(column, here, there, level)]
+            shifts += [each(column, here, there, level) for each in (_units, _stand_in, _location)]
         shifts += [_one_value(column, site, others, level), _new_values(column, here, there, level)]
     found = [shift for shift in shifts if shift is not None]
     if not found:
@@ -102,24 +104,46 @@ def _location(column: Column, site: Sample, others: Sample, level: float) -> Shi
     else:
         is_higher = site.codes.mean() > others.codes.mean()
         words = f"is {'higher' if is_higher else 'lower'} than elsewhere"
-    if _share_outside(column, site, others) > max(_chance(site, others, level), _MANY):
-        is_constant = site.codes[0] == site.codes[-1]  # which has plainer words
-        return (
-            None
-            if is_constant
-            else Shift(f"{words}, and often outside the other sites' range", "range")
-        )
+    beyond = _beyond(column, site.codes, others)
+    for margin, fault in (_FAR_OUT, "impossible"), (_OUT, "range"):
+        if np.mean(beyond > margin) > max(_chance(site, others, level), _MANY):
+            return Shift(f"{words}, and often outside the other sites' range", fault)
     return Shift(words)
 
 
-def _share_outside(column: Column, site: Sample, others: Sample) -> float:
-    """Of the rows well beyond the others' range. Some site has to be the highest, or the latest."""
+def _stand_in(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
+    """One value outside the others' range, such as -999, that is written in place of a gap."""
+    values = np.unique(site.codes)
+    beyond = _beyond(column, values, others)
+    shares = site.shares(values) * (beyond > _OUT)
+    best = shares.argmax()
+    here, there = shares[best], float(others.shares(values[best]))
+    # Chernoff's bound, which for a rare value is far tighter than that for any share.
+    pooled = (here * site.n_units + there * others.n_units) / (site.n_units + others.n_units)
+    surprise = site.n_units * kl_div(here, pooled) + others.n_units * kl_div(there, pooled)
+    if here < max(_SOME, shares.sum() / 2) or surprise < np.log(len(values) / level):
+        return None
+    words = f"is {_quoted(column, values[best], site)} {_against(here, there)}"
+    return Shift(words, "impossible" if beyond[best] > _FAR_OUT else "values")
+
+
+def _beyond(column: Column, codes: np.ndarray, others: Sample) -> np.ndarray:
+    """How far the values lie outside the others' range, as a share of it."""
     if column.levels.dtype.kind not in "iuf":
-        return 0
+        return np.zeros(len(codes))  # some site has to be the latest
     ends = (np.array([0.001, 0.999]) * len(others.codes)).astype(int)
     low, high = column.levels[others.codes[ends]].astype(float)
-    values, margin = column.levels[site.codes], (high - low) / 10
-    return float(np.mean((values < low - margin) | (values > high + margin)))
+    values = column.levels[codes].astype(float)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        beyond = np.maximum(low - values, values - high) / (high - low)
+        if low > 0:  # a cholesterol of 0 is far from 100 to 500
+            return np.maximum(beyond, np.log(low / values.clip(0)) / np.log(high / low))
+    return beyond
+
+
+def _quoted(column: Column, code: int, site: Sample) -> str:
+    can_quote = site.shares(code) * site.n_units >= _FEWEST_TO_QUOTE
+    return cell_value(column.levels[code]) if can_quote else "one value"
 
 
 def _one_value(column: Column, site: Sample, others: Sample, level: float) -> Shift | None:
@@ -127,14 +151,14 @@ def _one_value(column: Column, site: Sample, others: Sample, level: float) -> Sh
     values = np.unique(site.present().codes)
     here, there = site.shares(values), others.shares(values)
     chance = _chance(site, others, level / len(values))
-    is_foreign = (there < _RARE) & (here - there > max(chance, _MANY))
+    recorded = others.present().shares(values)  # a value is not rare because others have gaps
+    is_foreign = (recorded < _RARE) & (here - there > max(chance, _MANY))
     best = np.argmax(here - there + is_foreign)
-    is_fault = is_foreign[best] or (here[best] == 1 and there[best] < 1 - _MANY)
+    is_fault = is_foreign[best] or (here[best] == 1 and recorded[best] < 1 - _MANY)
     is_measurement = column.kind == "ordered" and len(column.levels) > 2
     if here[best] - there[best] <= chance or (is_measurement and not is_fault):
         return None
-    can_quote = here[best] * site.n_units >= _FEWEST_TO_QUOTE
-    value = cell_value(column.levels[values[best]]) if can_quote else "one value"
+    value = _quoted(column, values[best], site)
     fault = "codes" if column.kind == "category" and not there[best] else "values"
     return Shift(f"is {value} {_against(here[best], there[best])}", fault if is_fault else None)
 

@@ -53,6 +53,11 @@ def percent(share: float) -> str:
     return "over 99%" if 0.995 <= share < 1 else f"{share:.0%}"
 
 
+def percent_range(low: float, high: float) -> str:
+    """Rounded outwards."""
+    return f"{np.floor(100 * low):z.0f}% to {np.ceil(100 * high):z.0f}%"
+
+
 def figure(value: float, digits: int = 2) -> str:
     """At least this many significant digits, and no exponent in the usual range."""
     if value == 0 or not 1e-4 <= abs(value) < 1e9:

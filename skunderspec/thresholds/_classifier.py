@@ -29,12 +29,12 @@ from skunderspec.thresholds._positive import (
     of_class,
     position_of,
     positive_label,
+    refuse_unlikely,
 )
 from skunderspec.thresholds._robust import RULES, robust_threshold
 from skunderspec.thresholds._sites import Goal, cautious_rank
 
 _SATURATED = 30  # beyond this logit, different scores round to one probability
-_AFFIRMATIVE = ("yes", "true", "positive", "1")
 
 
 class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimator):
@@ -250,7 +250,7 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
         if coded is labels:
             self.classes_, self.pos_label_ = rows.classes, rows.classes.item(position)
             if self.pos_label is None:
-                _refuse_unlikely(self.pos_label_, rows)
+                refuse_unlikely(rows.classes, position, rows.labels)
         else:
             self.classes_, self.pos_label_ = found, labels.item(coded.argmax())
         self.score_type_ = rows.score_type
@@ -281,13 +281,3 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
         tags = accept_what_it_does(self.estimator, super().__sklearn_tags__())
         tags.classifier_tags.multi_class = False
         return tags
-
-
-def _refuse_unlikely(assumed: Any, rows: CalibrationRows) -> None:
-    """By sorted order, "healthy" would be flagged rather than "disease"."""
-    is_name = isinstance(assumed, str) and assumed.casefold() not in _AFFIRMATIVE
-    if is_name and rows.labels.mean() > 0.6:
-        raise ValueError(
-            f"By their order, the class to flag would be {assumed!r}, which is the more common. "
-            f"Say which it is, with pos_label={rows.classes.item(0)!r} or pos_label={assumed!r}."
-        )

@@ -46,7 +46,7 @@ def spoilt():
     X, y, sites = patients()
     X.loc[sites == "west", "lactate"] *= 3
     X["name"] = [f"Patient Smith{row}" for row in range(len(y))]
-    new = X[:300].assign(pressure=np.nan)
+    new = X[:300].assign(age=X["age"] + 15)
     sites = np.where(sites == "west", MARKUP, sites)
     before = pickle.dumps(model())
     result = audit(model(), X, y, groups=sites, X_new=new, threshold=0.2)
@@ -56,9 +56,9 @@ def spoilt():
 
 def test_problems_come_first_and_say_where_and_why(spoilt):
     result = spoilt[0]
-    new_site, bad_site = result.problems
-    assert result.findings[:2] == result.problems
-    assert "pressure is missing in every row" in new_site
+    (bad_site,) = result.problems
+    assert result.findings[0] == bad_site
+    assert "There, age has a median of 7" in " ".join(result.findings)
     assert f"1 of the 4 sites. At {MARKUP} it overstates the risk" in bad_site
     assert "as if in other units" in bad_site
     assert result.bad_sites == [MARKUP]
@@ -178,6 +178,30 @@ def test_a_new_site_that_the_model_refuses_leaves_the_rest_and_its_cells_out_of_
     assert "The model reads unit, which names the site" in " ".join(result.problems)
     assert "Smith" not in repr(result) + repr(result.not_computed)
     assert result.summary.forecast is not None
+
+
+def test_the_scores_of_a_faulty_new_site_give_no_forecast_and_no_threshold():
+    X, y, sites = patients(800)
+    new = X[:200].assign(lactate=9 * X["lactate"])
+    result = audit(model(), X, y, groups=sites, X_new=new, shortcuts=False)
+    assert re.search("Check the new site's .* other units.* do not hold", result.problems[0])
+    assert "implied" not in result.summary.forecast
+    assert result.threshold.promise.endswith("at a new site")
+
+
+def test_the_common_class_is_not_taken_for_the_event():
+    X, y, sites = patients(200)
+    labels = np.where(y, "sepsis", "well")
+    with pytest.raises(ValueError, match="pos_label='sepsis'"):
+        audit(pipeline().fit(X, labels), X, labels, groups=sites)
+
+
+def test_a_few_sites_that_are_all_overconfident_call_for_recalibration():
+    rng, sites = np.random.default_rng(0), np.arange(900) % 3
+    log_odds = rng.normal(0, 3, 900)
+    y = rng.logistic(size=900) < log_odds * np.array([0.1, 0.6, 0.7])[sites]
+    result = audit("precomputed", expit(log_odds), y, groups=sites)
+    assert re.search("Recalibrate the model.* too extreme", " ".join(result.problems))
 
 
 def test_the_threshold_is_rounded_so_that_tied_scores_keep_its_promise():

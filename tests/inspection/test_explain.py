@@ -81,6 +81,7 @@ def test_flipped_labels_are_the_relation_and_blame_no_column(share):
         ("pressure", lambda x: x / 7.5, "times smaller than elsewhere, as if in other units"),
         ("age", lambda x: x + 70, "outside the other sites' range"),
         ("pressure", lambda x: 0, "pressure is 0 in every row"),
+        ("pressure", lambda x: x.where(x.index % 10 > 0, -999), "is -999 in 10% of the rows"),
         ("ward", lambda x: x.str.upper(), "of the rows, against 0% elsewhere"),
         ("ward", lambda x: np.where(x == "medical", "surgical", "medical"), "codes were swapped"),
         ("pressure", lambda x: 240 - x, "as if its scale were reversed"),
@@ -99,6 +100,46 @@ def test_a_spoilt_column_is_named_first_and_only_there(column, spoil, words):
     }
     assert words in " ".join(repr(result).split())
     pd.testing.assert_frame_equal(X, before)
+
+
+def wards(n_sites, shares, ages):
+    """Wards with these shares and mean ages, and a model that reads them a little."""
+    rng, n_rows = np.random.default_rng(0), 300 * n_sites
+    ward = rng.choice(len(shares), n_rows, p=shares)
+    X = pd.DataFrame({"ward": ward, "age": rng.normal(np.take(ages, ward), 10)})
+    model = ModelAdapter(lambda X: 0.03 * X["age"] + 0.2 * X["ward"] - 2, output="logit")
+    return model, X, rng.uniform(size=n_rows) < 0.5, np.arange(n_rows) // 300
+
+
+@pytest.mark.parametrize(
+    ("n_sites", "shares", "ages"),
+    [(3, [0.25] * 4, [30, 45, 60, 75]), (6, [0.7, 0.2, 0.1], [60] * 3)],
+    ids=["other columns", "shares"],
+)
+def test_swapped_codes_are_named_without_labels(n_sites, shares, ages):
+    weak, X, y, sites = wards(n_sites, shares, ages)
+    swapped = X.assign(ward=(X["ward"] + 1) % len(shares))
+    X = X.where(pd.Series(sites != 1), swapped, axis=0)
+    reasons = explain_environments(weak, X, y, groups=sites, X_new=swapped[:300]).reasons
+    reasons = reasons[reasons["is_fault"]]
+    assert reasons["column"].to_dict() == {1: "ward", "new": "ward"}
+    assert reasons["description"].str.endswith("as if its codes were swapped").all()
+
+
+def test_other_shares_are_no_swap_if_the_codes_keep_their_meaning():
+    weak, X, y, sites = wards(6, [0.75, 0.25], [50, 65])
+    new = wards(1, [0.25, 0.75], [50, 65])[1]
+    reasons = explain_environments(weak, X, y, groups=sites, X_new=new).reasons
+    assert "ward" in set(reasons["column"])
+    assert not reasons["is_fault"].any()
+
+
+def test_a_value_is_no_fault_because_the_other_sites_have_gaps():
+    weak, X, y, sites = wards(3, [0.75, 0.25], [60, 60])
+    X["ward"] = X["ward"].where((sites == 0) | (X.index % 100 == 0))
+    filled = ModelAdapter(lambda X: weak.model(X.fillna(2)), output="logit")
+    reasons = explain_environments(filled, X, y, groups=sites).reasons
+    assert not reasons.loc[[0], "is_fault"].any()
 
 
 def test_the_move_of_a_shifted_column_is_the_true_one_and_an_unread_column_has_none():
