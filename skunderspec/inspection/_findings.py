@@ -173,13 +173,11 @@ def of_columns(explanation: EnvironmentExplanation, n_sites: int, told: list[int
         if len(fault := explanation._reasons_at(site).query("is_fault"))
     }
     if untold := sorted(faults.keys() - told, key=lambda site: -faults[site]["move"]):
-        findings.append(
-            Finding(
-                Rank.RECORDING,
-                f"A column that the model reads looks faulty at {counted(len(faults), 'site')}.",
-                tuple(f"At {titles[site]}, {faults[site]['description']}." for site in untold[:2]),
-            )
-        )
+        details = [f"At {titles[site]}, {faults[site]['description']}." for site in untold[:2]]
+        if rest := untold[2:]:
+            details.append(f"Check {listed(titles[site] for site in rest)} too.")
+        headline = f"A column that the model reads looks faulty at {counted(len(faults), 'site')}."
+        findings.append(Finding(Rank.RECORDING, headline, tuple(details)))
     return findings
 
 
