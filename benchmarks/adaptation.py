@@ -61,8 +61,9 @@ class Draw:
 
     def labels_alone(self) -> np.ndarray:
         model = LogisticRegressionCV(Cs=PENALTIES[1:], cv=3, scoring="neg_log_loss")
+        model.fit(self.X, self.y)
         probabilities = np.zeros_like(self.raw)
-        probabilities[:, model.fit(self.X, self.y).classes_] = model.predict_proba(self.X_test)
+        probabilities[:, model.classes_] = model.predict_proba(self.X_test)
         return probabilities
 
     def scores_only(self) -> np.ndarray:
@@ -160,7 +161,7 @@ def report(results: pd.DataFrame) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[50, 51, 52])
+    parser.add_argument("--seeds", type=int, nargs="+", default=list(range(50, 56)))
     parser.add_argument("--labels", type=int, nargs="+", default=[20, 100])
     parser.add_argument("--models", nargs="+", default=["logistic"], choices=MODELS)
     parser.add_argument("--data-sets", nargs="+", default=ENVIRONMENT_SETS + UNTUNED_SETS)

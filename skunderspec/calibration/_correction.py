@@ -4,6 +4,7 @@ With z the model's centred log-probabilities and x the features, a correction ha
 ``slope * z + intercepts + x @ coefficients``. Normal priors centre it on the model as it is.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from scipy.optimize import minimize
 from scipy.sparse import csr_array
 from scipy.special import log_softmax, softmax
 
-from skunderspec._evidence import Gain, assign_folds, evidence_weights, paired_gain
+from skunderspec._evidence import Gain, assign_folds, count_evidence, evidence_weights, paired_gain
 from skunderspec.calibration._copies import join_neighbours, join_repeats
 
 _N_FOLDS = 5
@@ -97,8 +98,24 @@ def fit_corrections(
     if (joined := join_neighbours(cases.units, cases.features, residuals)) is not None:
         cases = _distinct_cases(z, features, labels, weights, joined[cases.of_rows])
         corrections, adapted = _fit_cases(cases)
-    falls = _squared_errors(unadapted, labels) - _squared_errors(adapted[cases.of_rows], labels)
-    return corrections, paired_gain(falls, cases.units[cases.of_rows], weights)
+    units, adapted = cases.units[cases.of_rows], adapted[cases.of_rows]
+    return corrections, _brier_gain(unadapted, adapted, labels, units, weights)
+
+
+def _brier_gain(
+    old: np.ndarray, new: np.ndarray, labels: np.ndarray, units: np.ndarray, weights: np.ndarray
+) -> Gain:
+    """On the scale of scikit-learn's ``brier_score_loss``, which halves it for two classes.
+
+    A few labels that happen to agree look precise. So the error is at least what it would be with
+    the truth half way between the two predictions, where there is no gain.
+    """
+    by_label = (old**2 - new**2).sum(axis=1, keepdims=True) + 2 * (new - old)
+    by_label /= 2 if old.shape[1] == 2 else 1
+    gain = paired_gain(by_label[np.arange(len(labels)), labels], units, weights)
+    variance = np.average(((old + new) / 2 * by_label**2).sum(axis=1), weights=weights)
+    n_rows = count_evidence(np.arange(len(labels)), weights)
+    return replace(gain, error=max(gain.error, float(np.sqrt(variance / n_rows))))
 
 
 def _fit_cases(cases: _Cases) -> tuple[Corrections, np.ndarray]:
@@ -145,12 +162,6 @@ def _fold_likelihoods(held_out: np.ndarray, counts: np.ndarray, folds: np.ndarra
     frequencies = (counts.sum(axis=0) + 0.5) / (counts.sum() + counts.shape[1] / 2)
     by_case = (counts * np.log((1 - _STRAY) * held_out + _STRAY * frequencies)).sum(axis=2)
     return (folds == np.arange(_N_FOLDS)[:, None]) @ by_case.T
-
-
-def _squared_errors(probabilities: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """On the scale of scikit-learn's ``brier_score_loss``, which halves them for two classes."""
-    errors = probabilities - (labels[:, None] == np.arange(probabilities.shape[1]))
-    return (errors**2).sum(axis=1) / (2 if probabilities.shape[1] == 2 else 1)
 
 
 def _centred(logs: np.ndarray, tail_slope: float) -> np.ndarray:

@@ -414,3 +414,9 @@ def test_it_wraps_the_member_that_an_ensemble_selects():
 def test_the_scores_alone_take_token_ids_padded_to_another_length():
     adapted = AdaptedClassifier(MODEL, features=None).fit(X[:50], SHIFTED[:50])
     assert_array_equal(adapted.predict_proba(np.c_[X, 0 * X]), adapted.predict_proba(X))
+
+
+@pytest.mark.filterwarnings("ignore:No labelled row")
+def test_a_few_labels_that_happen_to_agree_are_no_sure_gain():
+    adapted = AdaptedClassifier(MODEL).fit(X[np.abs(LOGITS + 0.8) < 0.1][:9], [False] * 9)
+    assert 0 < adapted.held_out_gain_ < 2 * adapted.held_out_gain_se_
