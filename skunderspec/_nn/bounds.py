@@ -124,20 +124,36 @@ def _examine(
 
 def _examine_nines(values: np.ndarray, y: np.ndarray) -> _Clipping | None:
     """A code such as 9 on a scale of 1 to 5 is not far. It goes only if y clearly fits better."""
+    is_code, step = _nines(values)
+    if is_code.sum() < _MIN_CELLS_FOR_CLASSES or step < max(2, np.ptp(values[~is_code]) / 2):
+        return None
+    distinct, counts, totals = _tally(values, y)
+    as_it_is = next(_clippings(distinct, counts, totals, np.ones(len(distinct), dtype=bool), 0))
+    *_, replaced = _clippings(distinct, counts, totals, ~_nines(distinct)[0], step / 2)
+    return replaced if replaced.statistic > as_it_is.statistic + _CLEAR_GAIN else None
+
+
+def refuse_coded_targets(y: np.ndarray) -> None:
+    """A target cannot be bounded, and a single 99999 would decide a regression."""
+    is_code, step = _nines(y)
+    if step and len(np.unique(others := y[~is_code])) > 10 and step > _GAP * np.ptp(others):
+        raise ValueError(
+            f"y is {y[is_code][0]:.0f} or the like in {is_code.sum():,} rows, and otherwise runs "
+            f"from {others.min():.3g} to {others.max():.3g}. That looks like a code for a missing "
+            "value. Drop those rows, or give them a sample_weight of 0."
+        )
+
+
+def _nines(values: np.ndarray) -> tuple[np.ndarray, float]:
+    """Which cells at the ends may be codes, and how far the nearest lies from the other values."""
     is_code = np.zeros(len(values), dtype=bool)
     for end in values.min(), values.max():
         if abs(end) in _NINES:
             is_code |= np.isin(values, end - np.sign(end) * np.arange(3))
-    if is_code.all() or is_code.sum() < _MIN_CELLS_FOR_CLASSES:
-        return None
-    codes, near = values[is_code], values[~is_code]
-    step = np.maximum(codes - near.max(), near.min() - codes).min()
-    if step < max(2, np.ptp(near) / 2):
-        return None
-    distinct, counts, totals = _tally(values, y)
-    as_it_is = next(_clippings(distinct, counts, totals, np.ones(len(distinct), dtype=bool), 0))
-    *_, replaced = _clippings(distinct, counts, totals, ~np.isin(distinct, codes), step / 2)
-    return replaced if replaced.statistic > as_it_is.statistic + _CLEAR_GAIN else None
+    codes, others = values[is_code], values[~is_code]
+    if not (len(codes) and len(others)):
+        return np.zeros_like(is_code), 0.0
+    return is_code, np.maximum(codes - others.max(), others.min() - codes).min()
 
 
 def _tally(values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -16,7 +16,7 @@ from skunderspec._nn.mlp import to_numpy
 from skunderspec._nn.module_inputs import Input, tensors_of
 from skunderspec._nn.user_modules import module_dtype, run_module, set_training
 
-_SQUASHING = ("sigmoid", "softmax", "special_expit")
+_SQUASHING = ("sigmoid", "softmax", "special_expit", "hardsigmoid", "log_sigmoid")
 
 
 def first_rows(module: nn.Module, rows: Rows) -> Input:
@@ -75,28 +75,40 @@ class _LastSquashing(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if (name := getattr(func, "__name__", "").partition(".")[0].strip("_")) in _SQUASHING:
-            self.name, self.result = "softmax" if name == "softmax" else "sigmoid", result
+            self.name, self.result = "sigmoid" if name == "special_expit" else name, result
         return result
 
 
 def closing_squash(run: Callable[[], np.ndarray]) -> str | None:
-    """Whether a "sigmoid" or a "softmax" gives the scores that ``run`` computes for a few rows."""
+    """The sigmoid or softmax, if any, that gives the scores which ``run`` computes."""
     with _LastSquashing() as last:
         scores = run()
     # The weights of an attention layer are far more than the scores.
     if last.result.numel() > 2 * scores.size:
         return None
+    if last.name == "log_sigmoid" and last.result.numel() < scores.size:
+        return None  # the logarithms of both classes' probabilities are logits
     return last.name if np.isin(scores.flat[-1], to_numpy(last.result)) else None
 
 
 @torch.no_grad()
-def refuse_squashed(module: nn.Module, x: Input) -> None:
-    """A classifier's outputs are read as logits, so probabilities would be squashed twice."""
+def refuse_squashed(module: nn.Module, x: Input, targets: np.ndarray | None = None) -> None:
+    """A classifier would squash probabilities twice, and a regressor may not reach its targets."""
     was_training = module.training
     layer = closing_squash(lambda: to_numpy(run_module(module.eval(), x)))
     set_training(module, was_training)
-    if layer:
+    if layer and targets is None:
         raise ValueError(
             f"module ends in a {layer}, but its outputs are read as logits. Remove the {layer}: "
             "predict_proba applies it for you."
+        )
+    low, high = (-np.inf, 0) if layer == "log_sigmoid" else (0, 1)
+    if (
+        layer
+        and targets is not None
+        and np.mean(abs(targets - targets.clip(low, high)) > 0.01) > 0.1
+    ):
+        raise ValueError(
+            f"module ends in a {layer}, but y runs from {targets.min():.3g} to "
+            f"{targets.max():.3g}. Remove the {layer}: the outputs are read in the units of y."
         )

@@ -12,6 +12,8 @@ from skunderspec._saving import stored
 
 # A column that varies less than this, relative to its mean, holds only rounding noise.
 _CONSTANT_TOLERANCE = 1e-12
+# The root mean square of a scaled column, beyond which a warm start scales it anew.
+_OUTGROWN = 3
 
 
 @stored("scaling")
@@ -59,12 +61,16 @@ def fit_scaling(
     every other input. Such a column is scaled so that its active values are near 1 instead.
 
     With ``y``, class codes or floats, cells are bounded first. A warm start passes the ``earlier``
-    scaling, which is kept for every column that varied then.
+    scaling. It is kept for every column that varied then, and has not far outgrown it.
     """
-    if earlier is not None and earlier.gain.all():
-        return earlier
     rows, shares, bounds = np.flatnonzero(weights), weights / weights.sum(), None
     moments = _sparse_moments if sparse.issparse(X) else _dense_moments
+    is_kept = np.zeros(X.shape[1], dtype=bool) if earlier is None else earlier.gain > 0
+    if earlier is not None and y is not None:
+        mean, spread, *_ = moments(X, rows, shares, earlier.bounds)
+        is_kept &= np.hypot(mean - earlier.mean, spread) * earlier.gain < _OUTGROWN
+    if earlier is not None and is_kept.all():
+        return earlier
     with np.errstate(over="ignore"):
         mean, spread, active_share, extremes = moments(X, rows, shares, None)
     if y is not None:
@@ -75,11 +81,11 @@ def fit_scaling(
     gain = np.divide(1, spread, out=np.zeros_like(mean), where=varies)
     if earlier is None:
         return Scaling(mean, gain, float(active_share[varies].sum()), bounds=bounds)
-    is_kept = (earlier.gain > 0) | ~varies
+    is_kept |= ~varies
     return Scaling(
         np.where(is_kept, earlier.mean, mean),
         np.where(is_kept, earlier.gain, gain),
-        earlier.total_variance + float(active_share[~is_kept].sum()),
+        earlier.total_variance + float(active_share[varies & (earlier.gain == 0)].sum()),
         bounds=earlier.bounds and bounds and earlier.bounds.where(is_kept, bounds),
     )
 

@@ -90,7 +90,7 @@ class EnvironmentNetwork(UsesGroups, ModuleEstimator):
         )
         if not self._is_warm:
             return Problem(rows, task, validation)
-        return Problem(rows, task, validation, self._earlier_weights(), self._plan)
+        return Problem(rows, task, validation, self._earlier_weights(earlier), self._plan)
 
     def _warn_of_environments(self, rows: Rows, groups: ArrayLike | None) -> None:
         if groups is not None and self.penalty_weight != 0:
@@ -124,11 +124,16 @@ class EnvironmentNetwork(UsesGroups, ModuleEstimator):
             self.module_ = network.cpu()
         self._record(learner.trainer)
 
-    def _earlier_weights(self) -> dict[str, Tensor]:
-        """A change between a module and a built-in network gives none, which loading refuses."""
+    def _earlier_weights(self, scaling: Scaling | None) -> dict[str, Tensor]:
+        """A change between a module and a built-in network gives none, which loading refuses.
+
+        They are for the earlier ``scaling``, so a column that has grown does not swamp the others.
+        """
         if self._scaling is None:
             return self.module_.state_dict() if hasattr(self, "module_") else {}
-        return mlp_state(*self._earlier_layers(), self._scaling) if hasattr(self, "coefs_") else {}
+        if not hasattr(self, "coefs_"):
+            return {}
+        return mlp_state(*self._earlier_layers(), scaling or self._scaling)
 
     def _earlier_layers(self) -> tuple[list[np.ndarray], list[np.ndarray]]:
         return self.coefs_, self.intercepts_

@@ -9,6 +9,7 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.validation import check_is_fitted
 
+from skunderspec._nn.bounds import refuse_coded_targets
 from skunderspec._parameters import fit_method
 from skunderspec._tensors import from_tensor
 from skunderspec._validation import check_sample_weight
@@ -298,6 +299,7 @@ class CLOvERegressor(RegressorMixin, EnvironmentNetwork):
         if y is None:
             raise ValueError("CLOvERegressor requires y to be passed, but the target y is None.")
         values = _check_target(y, len(weights), "y")
+        refuse_coded_targets(values[weights > 0])
         self._y_mean = float(np.average(values, weights=weights))
         deviations = np.where(weights > 0, values - self._y_mean, 0.0)
         self._y_scale = float(np.sqrt(np.average(deviations**2, weights=weights)))

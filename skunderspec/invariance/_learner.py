@@ -261,8 +261,10 @@ class Learner:
             plan = plan_built_in(settings, network, rows, n_outputs, allow_lbfgs=lbfgs)
         else:
             plan = plan_module(settings, network.to(self.device), rows, penalised=penalised)
-            if self.trainer.n_classes:
-                probing.refuse_squashed(network, probing.first_rows(network, rows))
+            task, targets = problem.task, None
+            if isinstance(task, Regression):
+                targets = task.offset + task.scale * columns_of(rows, "y")[0]
+            probing.refuse_squashed(network, probing.first_rows(network, rows), targets)
         return continuing(plan, earlier).overruled_by(settings)
 
     def _l2(self) -> Tensor:

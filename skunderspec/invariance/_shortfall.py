@@ -11,6 +11,7 @@ from skunderspec._warn import warn
 from skunderspec.exceptions import CollapseWarning
 from skunderspec.invariance._forward import BuiltInNetwork
 from skunderspec.invariance._learner import Learner, Loss
+from skunderspec.invariance._tasks import Regression
 
 # Gains are shares of a constant's loss. The least that counts as learning, and as a clear step.
 _MIN_GAIN, _CLEAR_GAIN = 0.01, 0.05
@@ -28,6 +29,8 @@ def warn_if_unfinished(learner: Learner, loss: Loss, method: str = "clove") -> N
     probe = LastLayerProbe(learner)
     if is_short := may_be_short and probe.is_short(loss):
         remedy = "max_iter" if learner.plan.solver == "lbfgs" else "max_iter or learning_rate_init"
+        if isinstance(learner.task, Regression) and learner.task != Regression():
+            remedy += ", or end the module in a trainable Linear layer, or scale y to about 1"
         warn(
             f"Training stopped short of convergence, after {learner.plan.max_iter} steps: the loss "
             f"on the training rows can still fall clearly. Raise {remedy}.",

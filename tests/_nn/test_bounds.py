@@ -128,6 +128,15 @@ def test_a_warm_start_scales_a_column_that_has_begun_to_vary():
     assert_allclose(scaled.std(axis=0), [1, 2, 2, 2, 2, 2], rtol=1e-3)
 
 
+@pytest.mark.parametrize("change", ["wider", "moved", "a code"])
+def test_a_warm_start_scales_a_column_anew_that_has_outgrown_its_bounds(change):
+    X, y, _ = table(0)
+    first = fit_scaling(X, np.ones(N_ROWS), y)
+    coded = np.where(np.arange(N_ROWS) < 300, -999, X[:, 0])
+    X[:, 0] = {"wider": 1000 * X[:, 0], "moved": X[:, 0] + 100, "a code": coded}[change]
+    assert_allclose(scaler(X, y, first)(X), scaler(X, y)(X))
+
+
 @given(arrays(float, (12, 2), elements=st.sampled_from([0, 1, 1.5, -999, 99999, 1e30])))
 def test_any_table_is_scaled_to_moderate_numbers(X):
     assert np.abs(scaler(X, np.arange(12) % 2)(X)).max() < 12

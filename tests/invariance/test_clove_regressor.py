@@ -75,3 +75,14 @@ def test_the_automatic_weight_falls_when_the_noise_differs_between_environments(
 
 def test_a_constant_target_is_predicted(data):
     assert_allclose(fit(data, np.full(len(data.y), 3.5), max_iter=5).predict(data.X_test), 3.5)
+
+
+@pytest.mark.parametrize("code", [99999, -999])
+def test_a_code_among_the_targets_is_refused_unless_its_rows_have_no_weight(code):
+    X = np.random.default_rng(0).normal(size=(200, 2))
+    y, sites = np.r_[code, 50 + 10 * X[1:, 0]], np.arange(200) % 2
+    model = CLOvERegressor(penalty_weight=0)
+    with pytest.raises(ValueError, match=f"y is {code} "):
+        model.fit(X, y, groups=sites)
+    model.fit(X, y, groups=sites, sample_weight=y != code)
+    assert model.coef_[0] == pytest.approx(10, abs=0.1)

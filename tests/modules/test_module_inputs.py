@@ -237,11 +237,20 @@ def test_outputs_may_be_a_tuple_or_a_mapping(case):
         (nn.Sequential(nn.Linear(6, 1), nn.Sigmoid()), "Sigmoid"),
         (nn.Sequential(nn.Linear(6, 2), nn.Softmax(dim=1)), "Softmax"),
         (Wrapped(lambda logits: logits.sigmoid().squeeze(1)), "Sigmoid"),
+        (nn.Sequential(nn.Linear(6, 1), nn.LogSigmoid()), "Log_sigmoid"),
     ],
 )
 def test_a_module_that_gives_probabilities_is_refused(case, module, layer):
     with pytest.raises(ValueError, match=f"Remove the {layer.lower()}"):
         fit(case.make(module=module), X, Y, SITES)
+
+
+def test_a_regressor_may_end_in_a_sigmoid_only_if_that_reaches_its_targets():
+    model = cases.REGRESSOR.make(module=nn.Sequential(nn.Linear(6, 1), nn.Sigmoid()))
+    shares = 1 / (1 + np.exp(-X[:, 0]))
+    fit(model, X, shares, SITES)
+    with pytest.raises(ValueError, match="Remove the sigmoid"):
+        fit(model, X, 100 * shares, SITES)
 
 
 @every_family
