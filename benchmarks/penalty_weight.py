@@ -107,6 +107,19 @@ def few_stations() -> Iterator[Record]:
         yield {"case": f"{n_sites} stations", **outcome(model), "ratio": errors[0] / errors[1]}
 
 
+def rain_at_few_stations() -> Iterator[Record]:
+    table, y, stations, preprocessor = load_environments("weather_aus")
+    X = preprocessor.fit_transform(table)
+    for seed, n_sites in enumerate(np.repeat([2, 3, 4, 8, 20], 6), FIRST_SEED):
+        rng = np.random.default_rng(seed)
+        is_seen = np.isin(stations, rng.choice(np.unique(stations), n_sites, replace=False))
+        train = rng.permutation(np.flatnonzero(is_seen))[:30_000]
+        model = CLOvEClassifier(random_state=seed).fit(X[train], y[train], groups=stations[train])
+        models = model, plain_model(model, X[train], y[train], stations[train])
+        default, plain = (mean_auc(m, X[~is_seen], y[~is_seen]) for m in models)
+        yield {"case": f"{n_sites} stations", **outcome(model), "loss": plain - default}
+
+
 def stroke_with_a_test(habits: tuple[Any, Any], seed: int) -> tuple[tuple, tuple]:
     """Training and test rows, with a last column for whether some test was ordered.
 
@@ -216,7 +229,7 @@ def summarise(records: Iterator[Record]) -> pd.DataFrame:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "tables", nargs="*", default=["small", "column", "few", "test", "alarms", "real"]
+        "tables", nargs="*", default=["small", "column", "few", "rain", "test", "alarms", "real"]
     )
     parser.add_argument("--runs", type=int, default=3, help="on each real data set")
     options = parser.parse_args()
@@ -224,6 +237,7 @@ def main() -> None:
         "small": ("Test accuracy", small_tasks),
         "column": ("RMSE where the column is noise", unstable_column),
         "few": ("Weather as it is: RMSE at new stations, over the plain model's", few_stations),
+        "rain": ("Weather as it is: the loss of AUC at new stations", rain_at_few_stations),
         "test": ("AUC where the test is ordered at random", ordered_test),
         "alarms": ("No shortcut: the loss of accuracy", false_alarms),
         "real": ("AUC at a left-out site", partial(real_data, options.runs)),

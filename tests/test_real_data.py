@@ -38,6 +38,16 @@ def test_the_manuals_search_keeps_a_shortcut_out_of_the_stroke_trial():
     assert mean_auc(search, X_test, y_test) > 0.78
 
 
+def test_clove_leaves_the_natural_differences_of_ten_stations_alone():
+    table, y, stations, preprocessor = load_environments("weather_aus")
+    rng = np.random.default_rng(5)
+    rows = np.isin(stations, rng.choice(np.unique(stations), 10, replace=False))
+    X = preprocessor.fit_transform(table[rows])
+    model = skunderspec.CLOvEClassifier(random_state=5).fit(X, y[rows], groups=stations[rows])
+    assert not model.shortcut_found_
+    assert model.checks_.set_index("check")["outcome"]["directions in which it differs"] == "failed"
+
+
 def test_robust_isotonic_helps_the_worst_country_of_the_stroke_trial():
     X, y, countries, _ = load_environments("ist_stroke")
     X = X.astype(dict.fromkeys(X.select_dtypes(exclude="number"), "category"))

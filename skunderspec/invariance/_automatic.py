@@ -24,6 +24,7 @@ from skunderspec.invariance._trials import Half, Trial, split_in_halves
 
 EVIDENCE_COLUMNS = ["model", "p_value", "differences", "skill", "collapsed", "passed"]
 _DIFFERS, _BEYOND_NOISE = "p-value of equal calibration", "p-value of noise alone"
+_DIRECTIONS = "directions in which it differs"
 _KEPT, _LEFT = "share of the fit kept", "share of the differences left"
 
 
@@ -80,11 +81,18 @@ def _look_for_shortcut(
     differs = Check.at_most(_DIFFERS, plain.p_value if plain.explained > 0 else 1, 0.01, "plain")
     checks.append(differs)
     evidence.append(["plain", plain.p_value, 1.0, 1.0, False, differs.passed])
-    if not differs.passed:
+    try_penalty, linear = differs.passed, first().linear
+    if try_penalty and linear and linear.n_unstable_errors is not None:
+        # Where many features differ, as on natural data, the penalty can cancel one's differences
+        # against another's. That passes every later check, and holds at no new environment.
+        most = max(linear.weights.shape[1] - 1, 1)
+        checks.append(Check.at_most(_DIRECTIONS, linear.n_unstable_errors, most, "plain"))
+        try_penalty = checks[-1].passed
+    if not try_penalty:
         checks += [Check.not_reached(name, "penalised") for name in (_BEYOND_NOISE, _KEPT, _LEFT)]
 
     best: tuple[Trial, _Verdict] | None = None
-    for name, attempt in _attempts(first(), differs.passed, names):
+    for name, attempt in _attempts(first(), try_penalty, names):
         if (best and name.startswith("penalised")) or (trial := attempt(first())) is None:
             continue
         verdict = _judge(name, trial)
@@ -102,12 +110,12 @@ def _look_for_shortcut(
 
 
 def _attempts(
-    half: Half, calibration_differs: bool, names: np.ndarray | None
+    half: Half, try_penalty: bool, names: np.ndarray | None
 ) -> Iterator[tuple[str, Callable[[Half], Trial | None]]]:
     """The ways to remove a shortcut, in order. Only the penalty needs any more training."""
     # With enough environments to show every direction, this is more exact than the penalty.
     yield "without unstable directions", Half.without_directions
-    if calibration_differs:
+    if try_penalty:
         # Balancing is right where a prevalence differs by itself, and wrong where X explains it.
         for balanced in [True, False] if prevalence_differs(half.problem.rows) else [False]:
             name = "penalised, balanced" if balanced else "penalised"

@@ -46,6 +46,7 @@ class LinearModel:
     bias: np.ndarray
     covariance: np.ndarray  # of the scaled rows
     unstable: Directions | None  # for a constant model, so those of the classes' means
+    n_unstable_errors: int | None  # the directions for this model, which case mix does not add to
 
     @classmethod
     @torch.no_grad()
@@ -54,13 +55,15 @@ class LinearModel:
         if (found := _dense_batch(learner)) is None:
             return None
         network, x, batch = found
-        unstable, shares = None, batch["rows"].pooled
+        unstable, count, shares = None, None, batch["rows"].pooled
         if isinstance(learner.task, Classification):
             constant = x.new_tensor(learner.task.constant)[:, None].expand(-1, len(x))
             unstable = _differing_directions(x, constant, batch)
+            own = _differing_directions(x, network(x).T, batch)
+            count = 0 if own is None else own.basis.shape[1]
         covariance = to_numpy((x.T * shares) @ x) + 1e-6 * np.eye(x.shape[1])
         weights, bias = to_numpy(network.weights[0]), to_numpy(network.biases[0])
-        return cls(weights, bias, covariance, unstable)
+        return cls(weights, bias, covariance, unstable, count)
 
     def main_columns(self) -> list[int]:
         """Up to three columns that give the outputs much variance which no others could give."""
