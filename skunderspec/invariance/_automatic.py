@@ -81,13 +81,8 @@ def _look_for_shortcut(
     differs = Check.at_most(_DIFFERS, plain.p_value if plain.explained > 0 else 1, 0.01, "plain")
     checks.append(differs)
     evidence.append(["plain", plain.p_value, 1.0, 1.0, False, differs.passed])
-    try_penalty, linear = differs.passed, first().linear
-    if try_penalty and linear and linear.n_unstable_errors is not None:
-        # Where many features differ, as on natural data, the penalty can cancel one's differences
-        # against another's. That passes every later check, and holds at no new environment.
-        most = max(linear.weights.shape[1] - 1, 1)
-        checks.append(Check.at_most(_DIRECTIONS, linear.n_unstable_errors, most, "plain"))
-        try_penalty = checks[-1].passed
+    checks += _count_directions(first()) if differs.passed else []
+    try_penalty = all(check.passed for check in checks)
     if not try_penalty:
         checks += [Check.not_reached(name, "penalised") for name in (_BEYOND_NOISE, _KEPT, _LEFT)]
 
@@ -107,6 +102,16 @@ def _look_for_shortcut(
         if verdict.checks[0].passed:
             outcome = "not removed"
     return decision("removed", best[0]) if best else decision(outcome)
+
+
+def _count_directions(half: Half) -> list[Check]:
+    """Where many features differ, as on natural data, the penalty can cancel one's differences
+    against another's. That passes every later check, and holds at no new environment.
+    """
+    if half.linear is None or half.linear.n_unstable_errors is None:
+        return []
+    most = max(half.linear.weights.shape[1] - 1, 1)
+    return [Check.at_most(_DIRECTIONS, half.linear.n_unstable_errors, most, "plain")]
 
 
 def _attempts(
@@ -176,7 +181,7 @@ def _judge(name: str, trial: Trial) -> _Verdict:
         checks.append(Check.at_least("contrasts to spare", trial.spare_contrasts, 1, name))
     if is_numeric:
         unstable = both.excess / max(both.explained - own.explained, 1e-12)
-        least = 0.03 if by_spread else 0.08
+        least = 0.03 if by_spread else min(left_at_most, 0.08)
         checks.append(Check.at_least("share of its gain that varies", unstable, least, name))
     if by_spread:
         checks.append(Check.at_least("spread of its gain", both.gain_spread, 0.27, name))
