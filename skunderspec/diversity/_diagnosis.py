@@ -53,6 +53,9 @@ class Diagnosis(Saved):
         The labels.
     examples : ndarray of shape (n_members, n_classes, n_rows)
         The positions that :meth:`top_rows` gives, up to 12 for each member and class.
+    shortcuts : sequence of str
+        The cues of the ensemble's ``cues_.shortcuts`` that its fit showed to be shortcuts. A weak
+        one need not raise the degree.
 
     Examples
     --------
@@ -79,6 +82,7 @@ class Diagnosis(Saved):
     judged: np.ndarray | None = None
     classes: Sequence[Any] = ()
     examples: np.ndarray | None = None
+    shortcuts: Sequence[str] = ()
     _checks: Sequence[Check] = ()
 
     @property
@@ -147,6 +151,8 @@ class Diagnosis(Saved):
             table.sort_index().reset_index().to_string(index=False, float_format="{:.3f}".format),
             facts,
         ]
+        if self.shortcuts:
+            lines.insert(1, f"Shown to be a shortcut in the fit: {', '.join(self.shortcuts)}.")
         if len(table) < len(self.scores):
             lines.append(f"See .table for all {len(self.scores)} members.")
         if self.degree > 1 and self.examples is not None:
@@ -161,7 +167,7 @@ class Diagnosis(Saved):
         if self.rivals:
             return "no two members both fit the validation rows and disagree out of domain"
         return (
-            "no member is as accurate as the baseline, so the count says little. If the "
+            "no member is accurate enough, so the count says little. If the "
             "members hold only parts of cues, pass X_unlabeled to fit, or feature_groups"
         )
 
@@ -177,6 +183,7 @@ def assess(
     reliance: tuple[np.ndarray, np.ndarray] | None,
     feature_names: list[str],
     classes: list[Any],
+    shortcuts: list[str],
 ) -> Diagnosis:
     """``outside`` has the members' probabilities on all unlabeled rows, the fitted ones too."""
     scores, is_auto = comparison.scores, isinstance(tolerance, str)
@@ -206,6 +213,7 @@ def assess(
         judged=is_unseen,
         classes=classes,
         examples=_clearest_rows(outside, rivals),
+        shortcuts=shortcuts,
         _checks=[check for own in checks for check in own],
     )
 

@@ -33,6 +33,7 @@ _N_ROUNDS, _N_BALANCINGS = 30, 3
 _PLAIN_SHARES = (1, 0.2, 0.1, 0.05)
 # Restarts whose log-likelihood per row is within about this of the best are averaged.
 _NEAR_BEST = 0.05
+_SAME_FIT = 0.02  # as a share of the log-likelihood that the cells add
 
 
 @stored("cue reader")
@@ -121,14 +122,8 @@ class RecombinationModel:
             for tie in "independent", "pinned":
                 guesses = np.eye(n_cells)[rng.integers(n_cells, size=n_unlabeled)]
                 runs.append(self._climb(share * plain + (1 - share) * guesses, tie))
-        if self.n_cues == 2:
-            at_odds = plain * ~self._are_tied
-            reversed_run = self._climb(at_odds / at_odds.sum(axis=1, keepdims=True), "reversed")
-            # Independent cues with skewed class shares can mimic a reversal, and read it badly.
-            # They compete only if a plain model's predictions are skewed too.
-            skew = np.abs(plain.mean(axis=0) @ self.cells[:, 0] - self._prior[0]).max()
-            if reversed_run[1] > max(run[1] for run in (runs if skew > 0.1 else runs[1::2])):
-                runs = [reversed_run]
+        if self.n_cues == 2 and (reversed_run := self._reversal(plain, [run[1] for run in runs])):
+            runs = [reversed_run]
         posteriors, likelihoods = zip(*runs, strict=True)
         best, shares = (
             posteriors[np.argmax(likelihoods)],
@@ -146,6 +141,21 @@ class RecombinationModel:
         )
         left_out = softmax(last.scores[: len(self.y)] @ last.slopes + offsets, axis=1)
         return reader, left_out @ self.cells.swapaxes(0, 1), len(runs) == 1
+
+    def _reversal(self, plain: np.ndarray, rivals: list[float]) -> tuple[np.ndarray, float] | None:
+        """The run with reversed cues, if it fits better than the independent and pinned ones."""
+        at_odds = plain * ~self._are_tied
+        posterior, own = run = self._climb(at_odds / at_odds.sum(axis=1, keepdims=True), "reversed")
+        # Independent cues with skewed class shares can mimic a reversal, and read it badly.
+        # They compete only if a plain model's predictions are skewed too.
+        if np.abs(plain.mean(axis=0) @ self.cells[:, 0] - self._prior[0]).max() > 0.15:
+            return run if own > max(rivals) else None
+        lead = own - max(rivals[1::2])
+        if -2 * _NEAR_BEST < lead <= 0:
+            # A rival may be ahead by taking some other cluster for a cue. So ask whether these
+            # same cues fit any better once they are independent.
+            lead = own * (1 + _SAME_FIT) - self._climb(posterior, "pinned")[1]
+        return run if lead > 0 else None
 
     @cached_property
     def cells(self) -> np.ndarray:

@@ -8,6 +8,7 @@ covariance of the label and the cue themselves. An offset of the features leaves
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from skunderspec._evidence import assign_folds, paired_gain
 from skunderspec.shortcuts._cue import Cue
@@ -19,7 +20,7 @@ from skunderspec.shortcuts._weights import UNKNOWN, value_shares
 _MIN_ROWS, _N_PARTS = 30, 8
 # The read-outs mean nothing in rows where they give one class, spread far more widely than they
 # should, or show a stronger tie than there can be.
-_MAX_SHARE, _MAX_WIDENING, _MAX_TIE = 0.97, 2, 0.75
+_MAX_SHARE, _MAX_WIDENING, _FULL_TIE = 0.97, 2, 0.5
 
 
 class Target(NamedTuple):
@@ -54,24 +55,33 @@ def compare_target(cue: Cue, model: AdditiveModel, target: Target) -> TargetTest
 
     scores, units = np.hstack([model.label_scores, here]), target.units[is_read]
 
-    def measure(rows: np.ndarray) -> tuple[float, float]:
+    def measure(rows: np.ndarray) -> tuple[float, float, float]:
         effects = fit_effects(scores[rows], model.classes[rows], shown[rows])
         return _share_left(cue.agrees, effects, there[is_read], units)
 
-    left, error = measure(known)
+    left, error, least = measure(known)
     if left < 1:
         # The read-outs are told apart by the few rows in which the cue fails. A jackknife shows
         # how much the result owes to those.
         parts = assign_folds(cue.sample.units, _N_PARTS, strata=cue.fails, random_state=0)
         others = [measure(known & (parts != part))[0] for part in range(_N_PARTS)]
-        error = np.sqrt(error**2 + (_N_PARTS - 1) * np.var(others))
-    return TargetTest(left, float(error), _drift(model.ridge, coef, target))
+        if left + 2 * _with_jackknife(error, others) < least:
+            left = np.nan
+        # Noise can carry a reversed tie beyond the strongest there is.
+        left, error = np.maximum(left, least), _with_jackknife(error, np.maximum(others, least))
+    return TargetTest(float(left), error, _drift(model.ridge, coef, target))
+
+
+def _with_jackknife(error: float, estimates: ArrayLike) -> float:
+    read = np.extract(~np.isnan(estimates), estimates)
+    variance = np.var(read) if len(read) > _N_PARTS / 2 else np.nan
+    return float(np.sqrt(error**2 + (_N_PARTS - 1) * variance))
 
 
 def _share_left(
     agrees: np.ndarray, effects: Effects, scores: np.ndarray, units: np.ndarray
-) -> tuple[float, float]:
-    """The share in the target's rows, and the standard error that they alone give it."""
+) -> tuple[float, float, float]:
+    """The share in the target's rows, the standard error that they alone give it, and its least."""
     # Solve for noisy indicators of all classes but the first, and of all values but the first.
     offsets = np.vstack([effects.classes[1:] - effects.classes[0], effects.values[1:]])
     inverse = np.linalg.pinv(offsets)
@@ -86,7 +96,7 @@ def _share_left(
         variance = share[1:] @ (1 - share[1:]) + np.trace(noise[part, part])
         widening = np.sqrt(indicators[:, part].var(axis=0).sum() / variance)
         if share.max() > _MAX_SHARE or not 1 / _MAX_WIDENING < widening < _MAX_WIDENING:
-            return np.nan, np.nan
+            return np.nan, np.nan, np.nan
         shares.append(share)
         # Where all features are fainter, every covariance is smaller, and no tie has changed.
         centred.append((indicators[:, part] - means) / min(widening, 1))
@@ -96,9 +106,9 @@ def _share_left(
     gain = paired_gain(np.sum((centred[0] @ contrast) * centred[1], axis=1), units)
     tie = gain.mean - np.sum(noise[labels, values] * contrast)
     expected = np.sum(agrees * prevalence[:, None] * (given - prevalence @ given))
-    if expected < 1e-3 or tie < -_MAX_TIE:
-        return np.nan, np.nan
-    return float(tie / expected), gain.error / expected
+    if expected < 1e-3:
+        return np.nan, np.nan, np.nan
+    return float(tie / expected), gain.error / expected, -_FULL_TIE / expected
 
 
 def _drift(ridge: Ridge, coef: np.ndarray, target: Target) -> float:

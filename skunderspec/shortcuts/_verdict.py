@@ -126,7 +126,7 @@ class Evidence:
         # Drift can pass for a weaker tie, and so can a change in how columns go together. Then
         # much must be at stake.
         is_doubtful = self.is_entangled or self.drift > _MAX_DRIFT
-        most = float(np.minimum(_MAX_LEFT, 1 - 3 * self.left_error))
+        most = float(np.minimum(_MAX_LEFT, 1 - 2.5 * self.left_error))
         return {
             "left": Limit(self.left, most, is_upper=True),
             "stake": Limit(self.gain, _LARGE_GAIN if is_doubtful else 0),
@@ -143,6 +143,10 @@ class Evidence:
     @property
     def differs_by_site(self) -> bool:
         return self.p_value <= _LEVEL
+
+    @property
+    def is_reversed(self) -> bool:
+        return self.left < -2 * self.left_error
 
     @property
     def explains_much(self) -> bool:

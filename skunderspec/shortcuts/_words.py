@@ -52,7 +52,7 @@ def _reason(cue: CueRecord, sites: np.ndarray | None) -> str:
     if evidence.shown_by == "target":
         return "In X_unlabeled it " + (
             "is reversed."
-            if evidence.left < -2 * evidence.left_error
+            if evidence.is_reversed
             else f"keeps {max(evidence.left, 0):.0%} of its tie to the label."
         )
     if evidence.shown_by is None or cue.by_site is None or sites is None:

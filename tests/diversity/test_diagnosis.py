@@ -70,7 +70,7 @@ def test_features_take_the_names_given_and_a_lone_member_is_no_rival():
 
 def test_the_summary_admits_when_no_member_fits():
     summary = str(replace(diagnosed(1)[2], rivals=()))
-    assert "no member is as accurate as the baseline" in summary
+    assert "no member is accurate enough" in summary
 
 
 def quick(**options):

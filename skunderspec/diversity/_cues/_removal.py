@@ -63,6 +63,10 @@ class Removal:
         return next((source for source in ("sites", "target") if source in shown), None)
 
     @property
+    def is_reversed(self) -> bool:
+        return any(self.report._cues[at].evidence.is_reversed for at in self.cues)
+
+    @property
     def targets(self) -> np.ndarray:
         """For each row of the sample: its label, and the class that each cue points to."""
         targets, values = [self.sample.y], self.report.values[self.positions]

@@ -139,9 +139,9 @@ def _with_stable_cue(found: Finding, removal: Removal) -> Finding:
         cue: removal.gain_of(predictions[cue], rows) for cue in np.flatnonzero(found.strengths)
     }
     cue = max(gains, key=lambda cue: gains[cue].mean)
-    if found.reader and removal.shown_by == "target":
+    if found.reader and removal.shown_by == "target" and not removal.is_reversed:
         # Failing rows that are merely borderline flatter the reweighted model. The unlabeled rows
-        # show where the cues really part.
+        # show where the cues really part, unless they are reversed and so tied again.
         return replace(found, stable_cue=int(cue))
     name = "accuracy of its best cue, less that of reweighting"
     check = Check.at_least(name, gains[cue].mean, -2 * gains[cue].error, str(found.source))
