@@ -1,6 +1,7 @@
 """ReweightedClassifier removes shortcuts that are shown to be unstable, and does no harm elsewhere.
 
-Name the parts to run, or none for all: one_site, sites, stroke, trees, networks, harm, no_shortcut.
+Name the parts to run, or none for all: one_site, sites, others, stroke, trees, networks, harm,
+no_shortcut.
 """
 
 import sys
@@ -26,13 +27,13 @@ from sklearn.utils import Bunch
 import skunderspec
 from benchmarks._data import ENVIRONMENT_SETS, FURTHER_SETS, load_clusters, load_environments
 from benchmarks._report import mean_and_error, show
-from benchmarks._shortcut_tasks import TASKS, load_task, mean_cell, worst_cell
+from benchmarks._shortcut_tasks import TASKS, Task, load_task, mean_cell, worst_cell
 from skunderspec import ReweightedClassifier
 from skunderspec._rows import take_rows
 from skunderspec._table import TableVectorizer
 from skunderspec.datasets import make_confounded, make_confounded_environments
 
-SEEDS = range(400, 405)
+SEEDS = range(500, 505)
 MOST_SITES = 6  # of each data set that are left out in turn
 TREES = LGBMClassifier(n_estimators=40, colsample_bytree=0.2, max_bin=15, n_jobs=1, verbose=-1)
 
@@ -120,6 +121,40 @@ def with_sites(*designs: str) -> Iterator[tuple[str, str, int, Bunch]]:
 def sites() -> None:
     methods = {"plain": by_hand(), "defaults": reweighted(), "oracle": by_hand(is_oracle=True)}
     compare(methods, with_sites("99/90", "95/80", "500 rows", "25% positives", "40 sites", "95/95"))
+
+
+def others() -> None:
+    """Other kinds of rows, a weaker shortcut, and sites of two dozen rows."""
+    X, kind, style, _ = load_environments("pacs_resnet18")
+    rows = (kind >= 5) & (style != "sketch")
+    people = Task(X[rows], kind[rows] - 5, 1 * (style[rows] == "cartoon"))
+    table, outcome, _, preprocessor = load_environments("ist_stroke")
+    patients = Task(preprocessor.fit_transform(table), outcome, (table["SEX"] == "M").to_numpy(int))
+    texts, sentiment, category, preprocessor = load_environments("amazon_sentiment")
+    is_media = 1 * np.isin(category, ["books", "dvd"])
+    tasks = {
+        "stroke, by sex": (patients, (0.99, 0.9)),
+        "words, by product": (
+            Task(preprocessor.fit_transform(texts), sentiment, is_media),
+            (0.99, 0.9),
+        ),
+        "house-person": (people, (0.99, 0.9)),
+        "four-animals": (load_task("four-animals"), (0.99, 0.9)),
+        "dog-horse, 90/70": (load_task("dog-horse"), (0.9, 0.7)),
+        "dog-horse, 50 sites": (load_task("dog-horse"), (0.99, 0.9) * 25),
+    }
+    draws = (
+        (
+            "others",
+            name,
+            seed,
+            make_confounded_environments(*task, agreement=agreement, random_state=seed),
+        )
+        for (name, (task, agreement)), seed in product(tasks.items(), SEEDS)
+    )
+    compare(
+        {"plain": by_hand(), "defaults": reweighted(), "oracle": by_hand(is_oracle=True)}, draws
+    )
 
 
 def stroke() -> None:
@@ -240,6 +275,10 @@ def no_shortcut() -> None:
         X = rng.normal(size=(size, 6))
         return X, 1 * (rng.random(size) < expit(X[:, :2] @ coef))
 
+    def with_flag(rng: np.random.Generator) -> tuple[Any, Any]:
+        X = np.column_stack([rng.integers(2, size=2000), rng.normal(size=(2000, 5))])
+        return X, 1 * (rng.random(2000) < expit(8 * X[:, 0] - 4 + X[:, 1]))
+
     def draws() -> Iterator[tuple[str, int, Bunch]]:
         noises = {20_000: (0, 0.03, 0.06), 3000: (0, 0.1, 0.2), 600: (0, 0, 0.3)}
         for seed in range(SEEDS[0], SEEDS[0] + 20):
@@ -251,6 +290,11 @@ def no_shortcut() -> None:
                 y ^= rng.random(size) < np.take(rates, groups)
                 data = Bunch(X=X, y=y, groups=groups, X_test=X_test, y_test=y_test)
                 yield f"label noise {rates}", seed, data
+            (X, y), (X_test, y_test) = (with_flag(rng) for _ in range(2))
+            groups = rng.integers(3, size=len(y))
+            y ^= rng.random(len(y)) < 0.05 * groups
+            data = Bunch(X=X, y=y, groups=groups, X_test=X_test, y_test=y_test)
+            yield "label noise (0, 0.05, 0.1), a 0/1 predictor", seed, data
             (X, y), (X_test, y_test) = (population(rng, size, [1.5, -1]) for size in (90, 3000))
             visits = np.repeat(np.arange(90), 40)
             X = X[visits] + 0.1 * rng.normal(size=(len(visits), 6))
@@ -280,7 +324,7 @@ def no_shortcut() -> None:
 
 def main() -> None:
     warnings.simplefilter("ignore", UserWarning)  # some sites lack a class
-    parts = (one_site, sites, stroke, trees, networks, harm, no_shortcut)
+    parts = (one_site, sites, others, stroke, trees, networks, harm, no_shortcut)
     by_name = {part.__name__: part for part in parts}
     for name in sys.argv[1:] or by_name:
         by_name[name]()

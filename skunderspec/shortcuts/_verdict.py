@@ -24,7 +24,7 @@ _MIN_GAIN, _LEAST_GAIN = 0.015, 0.003
 # their log odds ratios have a smaller spread.
 _LARGE_GAIN, _MIN_SPREAD, _LARGE_SPREAD = 0.05, 0.7, 0.9
 _LEVEL = 0.02
-_MIN_LEARNT = 0.1  # accuracy beyond a guess's
+_MIN_LEARNT, _LEARNT_PER_CLASS = 0.15, 0.1  # accuracy beyond a guess's
 _MAX_NESTING, _RECOGNISABLE, _MISLED = 0.15, 0.5, 0.6
 
 _MAX_LEFT, _MAX_DRIFT = 0.5, 1
@@ -108,7 +108,8 @@ class Evidence:
         else:
             level = 1e-4 ** (_LARGE_GAIN / np.clip(self.gain, _LEAST_GAIN, _LARGE_GAIN))
         # Noisy labels can be matched only by guessing, which loses elsewhere what it gains there.
-        affordable = self.holds - 1 + (self.n_classes - 1) * (self.on_excess - _MIN_LEARNT)
+        learnt = max(_MIN_LEARNT, (self.n_classes - 1) * _LEARNT_PER_CLASS)
+        affordable = self.holds - 1 + (self.n_classes - 1) * self.on_excess - learnt
         return {
             "p_value": Limit(self.p_value, level, is_upper=True),
             "spread": Limit(self.spread, _MIN_SPREAD),
