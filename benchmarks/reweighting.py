@@ -124,7 +124,7 @@ def sites() -> None:
 
 
 def others() -> None:
-    """Other kinds of rows, a weaker shortcut, and sites of two dozen rows."""
+    """Other kinds of rows, and a weaker shortcut."""
     X, kind, style, _ = load_environments("pacs_resnet18")
     rows = (kind >= 5) & (style != "sketch")
     people = Task(X[rows], kind[rows] - 5, 1 * (style[rows] == "cartoon"))
@@ -141,7 +141,6 @@ def others() -> None:
         "house-person": (people, (0.99, 0.9)),
         "four-animals": (load_task("four-animals"), (0.99, 0.9)),
         "dog-horse, 90/70": (load_task("dog-horse"), (0.9, 0.7)),
-        "dog-horse, 50 sites": (load_task("dog-horse"), (0.99, 0.9) * 25),
     }
     draws = (
         (
