@@ -159,8 +159,8 @@ def find_shortcuts(
     >>> report = find_shortcuts(data.X, data.y, groups=data.groups, random_state=0)
     >>> report.table[["name", "agreement", "gain", "verdict"]].round(2)
       name  agreement  gain   verdict
-    0   x1       0.85  0.23  shortcut
-    1   x0       0.74 -0.01  harmless
+    0   x1       0.85  0.24  shortcut
+    1   x0       0.74  0.00  harmless
     """
     given = locals()
     for name, rule in _RULES.items():

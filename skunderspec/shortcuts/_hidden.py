@@ -11,6 +11,7 @@ the rows to a few scores, by ridge regressions of the label and the cue that lea
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +65,7 @@ class HiddenReader:
 class HiddenCue(NamedTuple):
     reader: HiddenReader
     logits: np.ndarray  # (n_rows, n_values), given the labels, with each row left out
+    is_clear: bool = True  # if not, it may be just the label without its noise
 
     @property
     def values(self) -> np.ndarray:
@@ -103,10 +105,13 @@ class AdditiveModel:
     def search(self, seed: int) -> Iterator[HiddenCue]:
         """A cue for each start. Several starts may lead to the same one."""
         X, equal = self.ridge.centred, np.ones(len(self.y))
-        yield from (first := self._late_and_early(self._nearest_mean(X, equal)))
+        first = self._late_and_early(self._nearest_mean(X, equal))
         # A cut of a smooth predictor also settles, as a blurred cue with an inflated gain.
         needed = min(self._clarity(first[0]), _CLEAR)
-        yield from (cue for cue in self._others(first[0], seed) if self._clarity(cue) >= needed)
+        for cue, *early in chain([first], self._others(first[0], seed)):
+            if self._clarity(cue) >= needed:
+                yield cue
+                yield from (each._replace(is_clear=self._clarity(each) >= needed) for each in early)
 
     def _late_and_early(self, start: np.ndarray) -> list[HiddenCue]:
         """A cue that seldom fails may go on to take in a neighbouring cluster.
@@ -118,25 +123,25 @@ class AdditiveModel:
         has_grown = np.sum(late.values != self.y) > 1.5 * np.sum(early.values != self.y)
         return [late, early] if has_grown else [late]
 
-    def _others(self, first: HiddenCue, seed: int) -> Iterator[HiddenCue]:
+    def _others(self, first: HiddenCue, seed: int) -> Iterator[list[HiddenCue]]:
         X, equal = self.ridge.centred, np.ones(len(self.y))
         # What a lightly regularised model predicts.
         predictions = np.column_stack([-self.label_scores.sum(axis=1), self.label_scores])
-        yield from self._late_and_early(self._closest_class(predictions))
+        yield self._late_and_early(self._closest_class(predictions))
         # What a model would lean on next.
-        yield self.fit(self._nearest_mean(X, removal_weights(self.y, [first.values], equal)))
+        yield [self.fit(self._nearest_mean(X, removal_weights(self.y, [first.values], equal)))]
         # The clusters within the classes.
         within = X - self._class_means(X, equal)[self.y]
         n_axes = min(max(self.n_classes - 1, 2), *X.shape)
         axes = randomized_svd(within, n_axes, n_oversamples=4, n_iter=2, random_state=seed)[2]
         positions = X @ axes.T
-        yield self.fit(1 * (positions[:, 0] > 0))
+        yield [self.fit(1 * (positions[:, 0] > 0))]
         if self.n_classes == 2:
-            yield self.fit(1 * (positions[:, -1] > 0))
+            yield [self.fit(1 * (positions[:, -1] > 0))]
         else:
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 kmeans = KMeans(self.n_classes, n_init=3, random_state=seed).fit(positions)
-            yield self.fit(kmeans.labels_.astype(np.intp))
+            yield [self.fit(kmeans.labels_.astype(np.intp))]
 
     def _clarity(self, cue: HiddenCue) -> float:
         """How sure the model is of a row's value, with the rare cells counting as much as any."""

@@ -17,7 +17,7 @@ from skunderspec.shortcuts._trials import LinearTrial, ModelTrial, make_folds, t
 from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence, compare, weigh
 from skunderspec.shortcuts._weights import subsample
 
-_MIN_UNITS = 20
+_MIN_UNITS, _FEW_FAILING = 20, 8
 _N_COLUMN_CUES, _N_WORD_CUES = 16, 8
 _MIN_STRENGTH, _INDEPENDENCE_LEVEL = 0.025, 1e-3
 _BEYOND_DOUBT = 1e-20  # the sites' p-value, below which a cue is tried within each site
@@ -59,13 +59,14 @@ class Finding:
         """The verdict, and then what is at stake.
 
         With few failing rows the gain is mostly noise. The accuracy that the model would lose, if
-        the cue stopped agreeing with the label, is known far better.
+        the cue stopped agreeing with the label, is known far better, and so counts too.
         """
         evidence, strength = self.evidence, self.cue.strength
         level = ["harmless", "suspect", "shortcut"].index(evidence.verdict)
         if not evidence.is_removable:  # a cue that never fails may decide everything
             return level, level * strength
-        return level, evidence.gain + strength * (evidence.holds - evidence.fails) / 2
+        doubt = min(_FEW_FAILING / evidence.n_failing_per_cell, 1)
+        return level, evidence.gain + doubt * strength * (evidence.holds - evidence.fails) / 2
 
 
 def column_cues(columns: Columns, required: list[str]) -> list[Cue]:
@@ -127,13 +128,18 @@ class Search:
 
     def screen(self, attributes: list[Cue], max_cues: int, required: list[str]) -> list[Finding]:
         """The most harmful distinct cues for a linear model, and those that must be listed."""
-        cues = attributes + hidden_cues(self.hidden, self.columns)
+        cues = attributes + hidden_cues([cue for cue in self.hidden if cue.is_clear], self.columns)
         if self.has_enough_rows or required:
             cues += column_cues(self.columns, required)
         if not cues:
             return []
         plain = self.linear(self.sample.balanced)
         findings = [self._measure(cue, plain) for cue in cues]
+        if any(f.cue.kind == "hidden" and f.evidence.shown_by == "sites" for f in findings):
+            # The sites can tell whether a cue that is not clear is a purer form of that one.
+            unclear = hidden_cues([cue for cue in self.hidden if not cue.is_clear], self.columns)
+            tried = (self._measure(cue, plain) for cue in unclear)
+            findings += [finding for finding in tried if finding.evidence.shown_by == "sites"]
         distinct = _distinct([f for f in findings if not f.is_labels_own], required)
         for rank, finding in enumerate(sorted(distinct, key=lambda f: -f.harm[1]), 1):
             finding.evidence = replace(finding.evidence, rank=rank)

@@ -13,7 +13,7 @@ from skunderspec.shortcuts._sites import SiteTest, accuracy_on_excess
 from skunderspec.shortcuts._weights import balance_classes
 
 MIN_FAILING = 5  # units, for there to be anything to weigh
-_PER_CELL = 2.5  # failing units for each class and other class that the cue may point to
+_PER_CELL = 2.5  # failing units, for a gain to show
 _FEW_ROWS = 500  # effective ones, up to which the smoothing is widest
 
 # Reliance: the gap in accuracy between the rows where the cue holds and fails, and the gain.
@@ -73,11 +73,15 @@ class Evidence:
         return self.n_failing >= MIN_FAILING
 
     @property
+    def n_failing_per_cell(self) -> float:
+        """For each class, and each other class that the cue may point to."""
+        return self.n_failing / (self.n_classes * (self.n_classes - 1))
+
+    @property
     def may_gain(self) -> bool:
         """Whether the rows are too few to rule out a large gain."""
         # Cross-validation shows none if a held-out row leaves no other like it to learn from.
-        is_sparse = self.n_failing < _PER_CELL * self.n_classes * (self.n_classes - 1)
-        if is_sparse and self.holds - self.fails >= _WIDE_GAP:
+        if self.n_failing_per_cell < _PER_CELL and self.holds - self.fails >= _WIDE_GAP:
             return True
         is_open = self.gain + 2 * self.gain_error >= _LARGE_GAIN
         return is_open and self.reliance["plain_accuracy"].passed

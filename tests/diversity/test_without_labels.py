@@ -54,7 +54,7 @@ def test_unlabeled_rows_choose_if_they_show_a_shortcut(in_pool, degree, recwarn)
     assert verdict == ("shortcut" if degree > 1 else "suspect")
     diagnosis = fitted.diagnose(X_val, y_val, X_unlabeled=unlabeled)
     assert diagnosis.degree == degree
-    assert ("shortcut in the fit: hidden cue 1" in str(diagnosis)) == (degree > 1)
+    assert ("shortcut in the fit: x0" in str(diagnosis)) == (degree > 1)
     assert not hasattr(fitted, "best_estimator_")
     model = fitted.select()
     assert (model.score(X_TEST, Y_TEST) > BEST - 0.025) == bool(model.members_) == (degree > 1)

@@ -130,6 +130,12 @@ def test_unlabeled_rows_show_how_much_of_the_tie_is_left(target, left):
     assert len(shortcuts(report)) == (left < 1)
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_full_reversal_shows_though_few_rows_fail(seed):
+    data, target = embedding(0.97, 500, seed=seed), embedding(0, 400, seed=9)
+    assert "it is reversed" in " ".join(str(find(data, X_unlabeled=target.X)).split())
+
+
 def test_cues_that_never_fail_are_suspects_if_they_come_apart_in_unlabeled_rows():
     data, target = embedding([[1, 1]], 300), embedding([[None, None]], 400, seed=1)
     report = find(data, X_unlabeled=target.X, max_cues=2)
