@@ -58,7 +58,8 @@ def find_swaps(
     if not coded:
         return []
     features = [np.hstack(site) for site in zip(*blocks, strict=True)]
-    gram = sum(each.T @ each for each in features[:n_known]) / sum(map(len, rows[:n_known]))
+    known = np.vstack(features[:n_known])
+    gram = known.T @ known / len(known)
     swaps = [
         Swap(site, position, meant, gain)
         for position, own, codes in coded
@@ -128,7 +129,7 @@ class _Profiles:
     def _test(
         self, site: int, others: list[int], level: float
     ) -> Iterator[tuple[np.ndarray, Gain]]:
-        counts, is_seen = self.counts[site], self.counts[others].any(axis=0)
+        counts, is_seen = self.counts[site], self.counts[others].sum(axis=0) > 0
         if counts[~is_seen].sum() > counts.sum() / 10:
             return  # new codes, which have their own words
         units = pd.factorize(self.units[site][self.codes[site] != MISSING])[0]

@@ -243,7 +243,7 @@ class _Auditor:
             raise ValueError(
                 f"It takes {MIN_ENVIRONMENTS} sites, and the rows are from {self.n_sites}."
             )
-        new = {}
+        new: dict[str, Any] = {}
         if self.is_for_new_site:
             new = {"y_prob_new": study.y_prob_new, "clusters_new": study.new_units}
         forecast = environment_forecast(

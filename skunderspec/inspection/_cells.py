@@ -41,7 +41,7 @@ def why_no_columns(X: Any) -> str | None:
         return (
             "X is a sparse matrix. Pass the raw table or text, with the Pipeline that encodes it."
         )
-    shape = getattr(X, "shape", ())
+    shape: tuple[int, ...] = getattr(X, "shape", ())
     if isinstance(X, list | tuple) and all(isinstance(row, str | None) for row in X):
         return None
     if len(shape) not in (1, 2):

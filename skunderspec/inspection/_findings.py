@@ -313,7 +313,7 @@ def of_level(report: pd.DataFrame) -> list[Finding]:
 def _is_off_nearly_everywhere(report: pd.DataFrame, measure: str) -> bool:
     ideal = 0 if measure == "bias" else 1
     sides = report[f"{measure}_low"] > ideal, report[f"{measure}_high"] < ideal
-    return max(map(np.mean, sides)) > 0.75
+    return bool(max(map(np.mean, sides)) > 0.75)
 
 
 def of_shortcuts(table: pd.DataFrame, stand_in: str) -> list[Finding]:

@@ -182,8 +182,8 @@ class ColumnSearch:
         for site, (own, again, other) in enumerate(sites):
             moves[site] = max(np.mean(distances(own, other) - distances(own, again)), 0)
             n_units = min(self.n_units[site], len(own)) / 2  # drawn with replacement
-            samples = (Sample(each[:, 0], n_units) for each in (own, other))
-            shifts[site] = describe_text(column, *samples, level=self.level)
+            here, there = (Sample(each[:, 0], n_units) for each in (own, other))
+            shifts[site] = describe_text(column, here, there, self.level)
         return moves
 
     def _predict(self, column: Column, position: int, donors: list[np.ndarray]) -> list[np.ndarray]:

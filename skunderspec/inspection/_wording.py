@@ -69,7 +69,7 @@ def cell_value(value: Any) -> str:
     if isinstance(value, np.datetime64):
         return str(value.astype("datetime64[D]"))
     if isinstance(value, float | np.floating):
-        return f"{value:,.0f}" if 999.5 <= abs(value) < 1e9 else f"{value:z.3g}"
+        return f"{value:,.0f}" if 999.5 <= abs(float(value)) < 1e9 else f"{value:z.3g}"
     text = printable(value)
     text = text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
     return f'"{text}"' if isinstance(value, str) else text
