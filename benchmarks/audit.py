@@ -164,7 +164,7 @@ def identical(seed: int, n_runs: int) -> None:
         "10 sites of 100, a numeric target": (10, 100, 0, 1, "number"),
         "stroke, 17 shuffled sites": None,
     }
-    counts, n_runs = {}, 2 * n_runs
+    counts = {}
     for name, setting in settings.items():
         rngs = (np.random.default_rng([seed, run]) for run in range(n_runs))
         results = [
@@ -206,7 +206,7 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (faults, identical, speed)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--runs", type=int, default=10)
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")

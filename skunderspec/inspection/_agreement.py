@@ -112,7 +112,12 @@ class _Profiles:
 
     def swaps(self, n_known: int, level: float) -> Iterator[tuple[int, np.ndarray, float]]:
         """The clearest first. It then leaves the reference, which it would bend for the rest."""
-        pending = np.flatnonzero(self.counts.any(axis=1)).tolist()
+        # Codes that no other known site has get their own words, and are no reference.
+        is_own = self.counts[:n_known].sum(axis=0) == self.counts
+        is_own[n_known:] = ~self.counts[:n_known].any(axis=0)
+        is_own[:n_known] &= n_known > 1
+        n_own = (self.counts * is_own).sum(axis=1)
+        pending = np.flatnonzero(n_own < self.counts.sum(axis=1) / 10).tolist()
         while True:
             found = []
             for site in pending:
@@ -129,25 +134,22 @@ class _Profiles:
     def _test(
         self, site: int, others: list[int], level: float
     ) -> Iterator[tuple[np.ndarray, Gain]]:
-        counts, is_seen = self.counts[site], self.counts[others].sum(axis=0) > 0
-        if counts[~is_seen].sum() > counts.sum() / 10:
-            return  # new codes, which have their own words
         units = pd.factorize(self.units[site][self.codes[site] != MISSING])[0]
         fit, kept = self._fit(site, others), np.arange(self.n_codes)
-        by_shares = _matching_shares(self.counts, site, others, units.max() + 1)
-        starts = [kept] if by_shares is None else [kept, by_shares]
-        meant = max((fit.improved(each, is_seen) for each in starts), key=lambda m: fit(m).sum())
+        if (meant := _matching_shares(self.counts, site, others, units.max() + 1)) is not None:
+            gain = paired_gain(fit(meant) - fit(kept), units)
+            if gain.mean * gain.n_units > -_OPPOSED:
+                yield meant, gain
+                return
+        is_seen = self.counts[others].sum(axis=0) > 0
+        meant = fit.best_swap(is_seen)
         gain = paired_gain(fit(meant) - fit(kept), units)
         if (
             gain.mean > max(fit.expected_gain(meant) / 2, 1e-9)
-            and gain.p_value < level / factorial(self.n_codes)  # the best of so many swaps
+            and gain.p_value < level / factorial(is_seen.sum())  # the best of so many swaps
             and self._agree(others)
         ):
             yield meant, gain
-        elif by_shares is not None:
-            gain = paired_gain(fit(by_shares) - fit(kept), units)
-            if gain.mean * gain.n_units > -_OPPOSED:
-                yield by_shares, gain
 
     def _agree(self, sites: list[int]) -> bool:
         """Whether the codes have one meaning to depart from. A month's changes every year."""
@@ -186,9 +188,10 @@ class _Fit(NamedTuple):
         own = scores[np.arange(len(scores)), self.codes]
         return own - scores @ self.shares - sizes[self.codes] / 2
 
-    def improved(self, meant: np.ndarray, is_allowed: np.ndarray) -> np.ndarray:
+    def best_swap(self, is_allowed: np.ndarray) -> np.ndarray:
         """The site's mean and the best swap depend on each other, so alternate between them."""
-        sums = (self.codes == np.arange(len(meant))[:, None]) @ self.scores / len(self.codes)
+        meant = np.arange(len(self.means))
+        sums = (self.codes == meant[:, None]) @ self.scores / len(self.codes)
         for _ in range(3):
             sizes = ((self.means - self.shares @ self.means[meant]) ** 2).sum(axis=1)
             costs = np.outer(self.shares, np.where(is_allowed, sizes / 2, 1e9)) - sums

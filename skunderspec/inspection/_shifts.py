@@ -136,9 +136,8 @@ def _beyond(column: Column, codes: np.ndarray, others: Sample) -> np.ndarray:
     values = column.levels[codes].astype(float)
     with np.errstate(divide="ignore", invalid="ignore"):
         beyond = np.maximum(low - values, values - high) / (high - low)
-        if low > 0:  # a cholesterol of 0 is far from 100 to 500
-            return np.maximum(beyond, np.log(low / values.clip(0)) / np.log(high / low))
-    return beyond
+    # A cholesterol of 0 is far from 100 to 500.
+    return np.where((values == 0) & (low > 0), np.inf, beyond)
 
 
 def _quoted(column: Column, code: int, site: Sample) -> str:
