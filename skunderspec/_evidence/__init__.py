@@ -6,6 +6,7 @@ changes nothing. Each decision lists what it asked of the evidence as a table of
 """
 
 from skunderspec._evidence._checks import Check, checks_table
+from skunderspec._evidence._dependence import shared_error
 from skunderspec._evidence._folds import assign_folds, sample_rows, split_folds
 from skunderspec._evidence._gain import Gain, count_evidence, evidence_weights, paired_gain
 from skunderspec._evidence._units import find_units
@@ -20,5 +21,6 @@ __all__ = [
     "find_units",
     "paired_gain",
     "sample_rows",
+    "shared_error",
     "split_folds",
 ]

@@ -93,12 +93,12 @@ def _nearest(probes: np.ndarray, points: np.ndarray, count: int) -> np.ndarray:
     """The sorted distances from each probe to its nearest points, itself included."""
     nearest = np.empty((len(probes), 0), dtype=points.dtype)
     for batch in gen_batches(len(points), 32 * _BLOCK):
-        found = np.hstack([nearest, _squared_distances(probes, points[batch])])
+        found = np.hstack([nearest, squared_distances(probes, points[batch])])
         nearest = np.partition(found, count - 1, axis=1)[:, :count].copy()
     return np.sqrt(np.sort(nearest, axis=1).clip(0))
 
 
-def _squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def squared_distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """In single precision, which scikit-learn's version gives up at several times the cost."""
     distances = a @ (-2 * b).T
     distances += np.square(a).sum(axis=1)[:, None]
@@ -112,7 +112,7 @@ def _link(points: np.ndarray, radius: float) -> np.ndarray:
     for _ in range(_N_TREES if len(points) > _BLOCK else 1):
         codes = np.empty_like(rows)
         for block in _blocks(points, rows, rng):
-            close = _squared_distances(points[block], points[block]) <= radius**2
+            close = squared_distances(points[block], points[block]) <= radius**2
             ends = np.divmod(np.flatnonzero(close), len(block))
             codes[block] = block[_components(*ends, len(block))]
         partitions.append(codes)

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from skunderspec._evidence import sample_rows, split_folds
+from skunderspec._evidence import sample_rows, shared_error, split_folds
 from skunderspec._nn.batching import Rows
+from skunderspec._nn.inputs import row_size
+from skunderspec._nn.module_inputs import ModuleInputs
 from skunderspec._nn.training import Trainer
 from skunderspec.invariance._clove import CLOvE, Remedy
 from skunderspec.invariance._differences import Outcomes
@@ -19,7 +21,7 @@ from skunderspec.invariance._linear import LinearModel
 from skunderspec.invariance._row_weights import cluster_near_copies, columns_of, merge_repeated_rows
 from skunderspec.invariance._shortfall import LastLayerProbe
 
-_MAX_HELD_OUT_OUTPUTS = 2**19
+_MAX_HELD_OUT_OUTPUTS, _MAX_CELLS_TO_SEARCH = 2**19, 2**24
 
 
 class Trial(NamedTuple):
@@ -54,6 +56,15 @@ class Half:
             self.unseen = _affordable(merge_repeated_rows(unseen), learner)
             self.plain = learner.outcomes(self.unseen)
             self.linear = LinearModel.of(learner)
+
+    def design_effect(self, trial: Trial) -> float:
+        """The factor by which rows that err together overstate the evidence of both halves."""
+        rows, (outputs, y, _, draws, sites) = self.unseen, self.plain
+        if isinstance(rows.X, ModuleInputs) or len(rows) * row_size(rows.X) > _MAX_CELLS_TO_SEARCH:
+            return 1.0
+        models, units = np.hstack([outputs, trial.outputs[: len(y)]]), columns_of(rows, "cluster")
+        # The other half holds as many again, and each site's own model hides about a third.
+        return 1 + 3 * shared_error(rows.X[rows.index], y, models, sites, units[0], draws)
 
     def penalised(self, name: str, remedy: Remedy, is_hopeless: Callable[[Trial], bool]) -> Trial:
         """The checks ignore the outputs' scale, so most trials can be given up after one stage."""

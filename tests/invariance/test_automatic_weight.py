@@ -116,6 +116,16 @@ def test_the_visits_of_a_patient_count_once(kind, told):
         assert model.outcome_ == "no shortcut"
 
 
+def test_visits_that_are_no_near_copies_still_err_together():
+    rng, patients = np.random.default_rng(2), np.arange(90).repeat(40)
+    X = rng.normal(size=(90, 6))
+    y = (1.5 * X[:, 0] - X[:, 1] + rng.logistic(size=90))[patients] > 0
+    X = X[patients] + 0.5 * rng.normal(size=(3600, 6))
+    model = CLOvEClassifier(random_state=0).fit(X, y, groups=patients % 3)
+    assert model.evidence_.loc["plain", "p_value"] < 1e-6
+    assert model.outcome_ == "no shortcut"
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_two_thousand_rows_a_site_show_the_two_bit_shortcut(seed):
     data = make_two_bit(2000, random_state=seed)
