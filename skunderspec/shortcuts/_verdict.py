@@ -25,7 +25,8 @@ _MIN_GAIN, _LEAST_GAIN = 0.015, 0.003
 _LARGE_GAIN, _MIN_SPREAD, _LARGE_SPREAD = 0.05, 0.7, 0.9
 _LEVEL = 0.02
 _MIN_LEARNT, _LEARNT_PER_CLASS = 0.15, 0.1  # accuracy beyond a guess's
-_MAX_NESTING, _RECOGNISABLE, _MISLED = 0.15, 0.5, 0.6
+_MAX_NESTING, _MAX_NESTING_IF_LARGE = 0.15, 0.6
+_RECOGNISABLE, _MISLED = 0.5, 0.6
 
 _MAX_LEFT, _MAX_DRIFT = 0.5, 1
 
@@ -118,7 +119,9 @@ class Evidence:
             "p_value": Limit(self.p_value, level, is_upper=True),
             "spread": Limit(self.spread, _MIN_SPREAD),
             # If each site has values of its own, its odds ratio compares other things.
-            "nesting": Limit(self.nesting, 1 if is_large else _MAX_NESTING, is_upper=True),
+            "nesting": Limit(
+                self.nesting, _MAX_NESTING_IF_LARGE if is_large else _MAX_NESTING, True
+            ),
             "loss": Limit(self.holds - self.removed_holds, affordable, is_upper=True),
             # Sites that hold different kinds of rows each have their own best rule. A model of
             # them all still gets most failing rows right, as one that a shortcut misleads does not.

@@ -22,6 +22,7 @@ from skunderspec.shortcuts._ridge import Ridge
 
 _MIN_UNITS, _MAX_HELD_OUT, _MAX_PLAIN_ROWS = 50, 5_000, 1_000
 _MARGIN = 0.08  # separations closer than this are a tie
+_FLATTERY = 0.05
 
 
 @dataclass(frozen=True)
@@ -139,12 +140,13 @@ def _with_stable_cue(found: Finding, removal: Removal) -> Finding:
         cue: removal.gain_of(predictions[cue], rows) for cue in np.flatnonzero(found.strengths)
     }
     cue = max(gains, key=lambda cue: gains[cue].mean)
+    least = -2 * gains[cue].error
     if found.reader and removal.shown_by == "target" and not removal.is_reversed:
         # Failing rows that are merely borderline flatter the reweighted model. The unlabeled rows
         # show where the cues really part, unless they are reversed and so tied again.
-        return replace(found, stable_cue=int(cue))
+        least -= _FLATTERY
     name = "accuracy of its best cue, less that of reweighting"
-    check = Check.at_least(name, gains[cue].mean, -2 * gains[cue].error, str(found.source))
+    check = Check.at_least(name, gains[cue].mean, least, str(found.source))
     return replace(found, stable_cue=int(cue) if check.passed else None, checks=(check,))
 
 
