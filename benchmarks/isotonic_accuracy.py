@@ -16,7 +16,6 @@ from skunderspec.calibration import robust_isotonic_regression
 from skunderspec.exceptions import EnvironmentWarning
 
 SEEDS = range(1000, 1300)
-NEW_SCORES = np.linspace(-1, 4, 1001)
 
 
 def against_cvxpy(seed: int, objective: str) -> dict[str, float]:
@@ -34,10 +33,11 @@ def against_scikit_learn(seed: int) -> dict[str, float]:
     peer = IsotonicRegression(out_of_bounds="clip").fit(scores, y, weights)
     values = robust_isotonic_regression(scores, y, **one_site).values
     exact = RobustIsotonicCalibrator("precomputed", shrinkage=0, smoothing=0, min_probability=0)
-    predicted = exact.fit(scores, y, **one_site).predict_proba(NEW_SCORES)[:, 1]
+    new = np.linspace(scores.min() - 0.2, scores.max() + 0.2, 1001)
+    predicted = exact.fit(scores, y, **one_site).predict_proba(new)[:, 1]
     return {
         "fitted values": np.abs(values - peer.predict(scores)).max(),
-        "predictions at new scores": np.abs(predicted - peer.predict(NEW_SCORES)).max(),
+        "predictions at new scores": np.abs(predicted - peer.predict(new)).max(),
     }
 
 
