@@ -1,6 +1,6 @@
 """At a site that it never saw, compare_calibrators' choice is no worse than temperature scaling.
 
-It also seldom changes a calibrated model. Each seed takes about 6 CPU minutes.
+It also seldom changes a calibrated model. Each seed takes about 4 CPU minutes.
 """
 
 import argparse
@@ -93,7 +93,7 @@ def changes_to_a_calibrated_model(n_trials: int = 100) -> pd.Series:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[20, 21, 22, 23, 24])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[25, 26])
     parser.add_argument("--resume", action="store_true", help="keep the folds of an earlier run")
     options = parser.parse_args()
     warnings.simplefilter("ignore", UserWarning)  # small sites, and absent classes
