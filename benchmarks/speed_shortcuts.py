@@ -3,6 +3,7 @@
 import time
 import tracemalloc
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -47,11 +48,12 @@ def growth() -> None:
         cue, width = y ^ (rng.random(n_rows) < 0.1), n_columns // 10
         X[:, :width] += (8 / width**0.5 * cue[:, None]).astype(np.float32)
         X[:, -width:] += (3 / width**0.5 * y[:, None]).astype(np.float32)
+        search = partial(find_shortcuts, X, y, random_state=0)
+        seconds = cpu_seconds(search)  # tracing the memory would slow it
         tracemalloc.start()
-        start = time.process_time()
-        report = find_shortcuts(X, y, random_state=0)
+        report = search()
         table[f"{n_rows:,} x {n_columns:,}"] = {
-            "seconds": time.process_time() - start,
+            "seconds": seconds,
             "added MB": tracemalloc.get_traced_memory()[1] / 1e6,
             "MB of X": X.nbytes / 1e6,
             "cue read right": np.mean(report.values[:, 0] == cue),
