@@ -744,7 +744,7 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
             reliance=features.reliance(self._members, X, self.device) if features else None,
             feature_names=names,
             classes=self.classes_.tolist(),
-            shortcuts=self.cues_._names("shortcut"),
+            shortcuts=self.cues_._names("shortcut") if self.cues_ else [],
         )
 
     def _check(self, X: Any) -> Matrix:
