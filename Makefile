@@ -32,7 +32,7 @@ doc: $(VENV)/.doc
 # torchensemble asks for torchvision, which it does not use here and which would replace torch.
 bench: $(VENV)/.bench
 	$(BIN)/pip install --quiet --no-deps torchensemble
-	set -e; for name in $(SPEED_BENCHMARKS); do $(BIN)/python -m benchmarks.$$name; done
+	set -e; for name in $(SPEED_BENCHMARKS); do OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.$$name; done
 
 bench-gpu: $(VENV)/.test
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch finds no CUDA device.')"

@@ -10,16 +10,21 @@ from numpy.typing import ArrayLike
 
 OUTPUT = Path(__file__).parent / "output"
 
+Clock = Callable[[], float]
 
-def seconds(job: Callable[[], object]) -> float:
-    start = time.perf_counter()
+
+def seconds(job: Callable[[], object], clock: Clock = time.process_time) -> float:
+    """Processor time by default, which other programs on the machine hardly change."""
+    start = clock()
     job()
-    return time.perf_counter() - start
+    return clock() - start
 
 
-def best_times(*jobs: Callable[[], object], repeats: int = 3) -> list[float]:
+def best_times(
+    *jobs: Callable[[], object], repeats: int = 3, clock: Clock = time.process_time
+) -> list[float]:
     """Each job's shortest time in seconds, after a warm-up. Jobs take turns, to share the noise."""
-    times = [[seconds(job) for job in jobs] for _ in range(repeats + 1)]
+    times = [[seconds(job, clock) for job in jobs] for _ in range(repeats + 1)]
     return np.min(times[1:], axis=0).tolist()
 
 

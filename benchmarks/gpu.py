@@ -5,6 +5,7 @@
 
 import argparse
 import os
+import time
 import warnings
 from functools import partial
 from typing import Any
@@ -41,7 +42,7 @@ def compare(device: str, n_steps: int) -> pd.DataFrame:
             partial(make(device=d, max_iter=n_steps, random_state=0).fit, data.X, data.y, **options)
             for d in ("cpu", device)
         ]
-        times[name] = best_times(*fits, repeats=1)
+        times[name] = best_times(*fits, repeats=1, clock=time.perf_counter)
     table = pd.DataFrame(times, index=["CPU, s", "device, s"]).T
     return table.assign(**{"times faster": table["CPU, s"] / table["device, s"]})
 
