@@ -43,8 +43,9 @@ bench-gpu: $(VENV)/.test
 install-check:
 	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/install-check
 
+# The README prints exact figures, which need the current scikit-learn's trees.
 test-oldest: $(OLDEST_VENV)/.test
-	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/pytest -n 2 --dist worksteal -q
+	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/pytest -n 2 --dist worksteal -q tests skunderspec doc
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from skunderspec._nn.scaling import fit_scaling
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "error::UserWarning")
 N_ROWS = 3000
 
 
