@@ -90,17 +90,20 @@ def _look_for_shortcut(
     for name, attempt in _attempts(first(), try_penalty, names):
         if (best and name.startswith("penalised")) or (trial := attempt(first())) is None:
             continue
-        verdict = _judge(name, trial, first())
+        verdict = _judge(name, judged := trial)
         if not (verdict.passed or verdict.is_hopeless) and (other := attempt(second())):
-            verdict = _judge(name, trial.pooled_with(other), first())
+            verdict = _judge(name, judged := trial.pooled_with(other))
+        # Looking for dependent rows takes time, so it waits until it could change the outcome.
+        if verdict.passed or (verdict.checks[0].passed and outcome == "no shortcut"):
+            draws = judged.plain.draws / first().design_effect(trial)
+            verdict = _judge(name, judged._replace(plain=judged.plain._replace(draws=draws)))
         checks += verdict.checks
         is_best = verdict.passed and (best is None or _improves(trial, verdict, *best))
         if is_best or trial.weights is not None:
             evidence.append([name, *verdict.figures, verdict.passed])
         if is_best:
             best = trial, verdict
-        if verdict.checks[0].passed:
-            outcome = "not removed"
+        outcome = "not removed" if verdict.checks[0].passed else outcome
     return decision("removed", best[0]) if best else decision(outcome)
 
 
@@ -154,14 +157,10 @@ def _is_hopeless(trial: Trial) -> bool:
     return _judge("", trial).is_hopeless
 
 
-def _judge(name: str, trial: Trial, half: Half | None = None) -> _Verdict:
+def _judge(name: str, trial: Trial) -> _Verdict:
     """Compare a model with its best blend with the plain one, which still has the shortcut."""
     both = measure_differences(trial.plain, trial.outputs)
     beyond_noise = both.beyond_noise or both
-    # Looking for dependent rows takes time, and matters only where there seems to be evidence.
-    if half and beyond_noise.p_value <= 0.002 and (effect := half.design_effect(trial)) > 1:
-        fewer = trial.plain._replace(draws=trial.plain.draws / effect)
-        return _judge(name, trial._replace(plain=fewer))
     own = measure_differences(trial.plain._replace(outputs=trial.outputs))
     # A blend of two trained models gains by averaging, which is no sign of anything removed.
     whole = both if trial.weights is None else measure_differences(trial.plain)

@@ -149,7 +149,7 @@ def rare():
         return np.repeat(shared, 3, axis=1) + rng.normal(size=(len(shared), 6)) / 4
 
     y, label, other = rng.random((3, 4000)) < 0.04
-    fitted = DiverseEnsembleClassifier(max_iter=150, random_state=0).fit(rows(y, y), y)
+    fitted = DiverseEnsembleClassifier(random_state=0).fit(rows(y, y), y)
     return fitted, rows(other, label), label
 
 
