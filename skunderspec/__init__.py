@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from skunderspec.reweighting import ReweightedClassifier
     from skunderspec.thresholds import RobustThresholdClassifier
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AdaptedClassifier",

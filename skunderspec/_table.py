@@ -106,7 +106,7 @@ class TableVectorizer:
         """What to call the column at this position of X."""
         if self.column_names is not None:
             return str(self.column_names[column])
-        return "the text" if self.types.tolist() == ["text"] else f"x{column}"
+        return "the text" if len(self.types) == 1 and self.types[0] == "text" else f"x{column}"
 
     def describe(self, X: Any) -> list[str]:
         """Each feature in words: "age", "lactate is missing", "ward is 'ICU'", "note has 'pain'".
