@@ -45,10 +45,10 @@ class FrozenForAnyData(FrozenEstimator):
     [
         RobustIsotonicCalibrator(),
         RobustLogisticCalibrator(),
-        RobustLogisticCalibrator(method="temperature"),
-        RobustLogisticCalibrator(method="intercept"),
-        IdentityCalibrator(),
-        CustomCalibrator(method=LogisticRegression()),
+        RobustLogisticCalibrator(method="temperature", cv=2),
+        RobustLogisticCalibrator(method="intercept", cv=2),
+        IdentityCalibrator(cv=2),
+        CustomCalibrator(method=LogisticRegression(), cv=2),
         AdaptedClassifier(FrozenForAnyData(Rule())),
     ]
 )
