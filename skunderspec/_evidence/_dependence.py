@@ -59,6 +59,5 @@ def _errors(terms: np.ndarray, y: np.ndarray) -> np.ndarray:
         return (y - LinearRegression().fit(terms, y).predict(terms))[:, None]
     # Wild cells would keep the solver from converging.
     terms = (terms - np.median(terms, axis=0)).clip(-10, 10)
-    solver = "newton-cholesky" if len(np.unique(y)) == 2 else "lbfgs"
-    model = LogisticRegression(solver=solver, tol=1e-3, max_iter=1000).fit(terms, y)
+    model = LogisticRegression(tol=1e-3, max_iter=1000).fit(terms, y)
     return (y[:, None] == model.classes_) - model.predict_proba(terms)
