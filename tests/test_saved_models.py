@@ -163,6 +163,8 @@ def load_saved(path):
 
 @pytest.mark.parametrize("path", SAVED, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_files_of_every_release_predict_as_they_did(path):
+    if path.stem == "ReweightedClassifier-default" and hasattr(LogisticRegression(), "multi_class"):
+        pytest.skip("it holds a LogisticRegression of a later scikit-learn")
     expected = dict(np.load(path.with_suffix(".npz")))
     found = answers(load_saved(path), expected.pop("X"))
     for method, values in expected.items():
