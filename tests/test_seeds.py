@@ -89,9 +89,10 @@ def test_another_seed_gives_another_network(case):
 
 @each(cases.NETWORKS)
 def test_fitting_works_where_gradients_are_switched_off(case):
-    with torch.no_grad():
-        found = fitted_output(case.make(), *DATA)
-    assert_array_equal(found, fitted_output(case.make(), *DATA))
+    expected = fitted_output(case.make(), *DATA)
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_array_equal(fitted_output(case.make(), *DATA), expected)
 
 
 @pytest.mark.parametrize(

@@ -61,13 +61,22 @@ def move(values: Tensor, device: torch.device) -> Tensor:
 
 
 class OwnDefaultDevice:
-    """A base under whose public methods ``torch.set_default_device`` moves none of our tensors."""
+    """A base whose public methods work under torch's default device and its inference mode."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         for name, method in list(vars(cls).items()):
             if isfunction(method) and not name.startswith("_"):
-                setattr(cls, name, _with_cpu_as_default(method))
+                setattr(cls, name, _with_cpu_as_default(_outside_inference_mode(method)))
         super().__init_subclass__(**options)
+
+
+def _outside_inference_mode(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            return method(*args, **kwargs)
+
+    return wrapper
 
 
 def _with_cpu_as_default(method: Callable[..., Any]) -> Callable[..., Any]:

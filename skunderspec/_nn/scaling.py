@@ -14,6 +14,8 @@ from skunderspec._saving import stored
 _CONSTANT_TOLERANCE = 1e-12
 # The root mean square of a scaled column, beyond which a warm start scales it anew.
 _OUTGROWN = 3
+# A column whose values grow or shrink by this factor is taken to be in other units.
+_OTHER_UNITS = 10
 
 
 @stored("scaling")
@@ -61,14 +63,13 @@ def fit_scaling(
     every other input. Such a column is scaled so that its active values are near 1 instead.
 
     With ``y``, class codes or floats, cells are bounded first. A warm start passes the ``earlier``
-    scaling. It is kept for every column that varied then, and has not far outgrown it.
+    scaling. It is kept for every column that varied then, and still suits it.
     """
     rows, shares, bounds = np.flatnonzero(weights), weights / weights.sum(), None
     moments = _sparse_moments if sparse.issparse(X) else _dense_moments
     is_kept = np.zeros(X.shape[1], dtype=bool) if earlier is None else earlier.gain > 0
     if earlier is not None and y is not None:
-        mean, spread, *_ = moments(X, rows, shares, earlier.bounds)
-        is_kept &= np.hypot(mean - earlier.mean, spread) * earlier.gain < _OUTGROWN
+        is_kept &= ~has_other_units(X, weights, earlier, _OUTGROWN)
     if earlier is not None and is_kept.all():
         return earlier
     with np.errstate(over="ignore"):
@@ -88,6 +89,23 @@ def fit_scaling(
         earlier.total_variance + float(active_share[varies & (earlier.gain == 0)].sum()),
         bounds=earlier.bounds and bounds and earlier.bounds.where(is_kept, bounds),
     )
+
+
+def has_other_units(
+    X: Matrix, weights: np.ndarray, earlier: Scaling, growth: float = _OTHER_UNITS
+) -> np.ndarray:
+    """Whether each column has moved or grown far beyond an earlier scaling, or shrunk towards 0.
+
+    A narrow spread alone is no sign, since the rows of one ward may all be of one age.
+    """
+    moments = _sparse_moments if sparse.issparse(X) else _dense_moments
+    mean, spread, *_ = moments(X, np.flatnonzero(weights), weights / weights.sum(), earlier.bounds)
+    has_grown = np.hypot(mean - earlier.mean, spread) * earlier.gain >= growth
+    size, earlier_size = (
+        earlier.gain * np.hypot(mean, spread),
+        np.hypot(earlier.gain * earlier.mean, 1),
+    )
+    return has_grown | ((spread > 0) & (size > 0) & (_OTHER_UNITS * size < earlier_size))
 
 
 # For each column: its mean, its spread, the share of the rows above its minimum, and its extremes.

@@ -369,7 +369,8 @@ class DiverseEnsembleClassifier(ClassifierMixin, ModuleEstimator):
                 None if is_opaque else Features.of(X, codes, weights, self.feature_groups)
             )
         elif self._features is not None:
-            self._features.refuse_new_columns(X, weights, getattr(self, "feature_names_in_", None))
+            names = getattr(self, "feature_names_in_", None)
+            self._features.refuse_changed_columns(X, weights, names)
         if clusters is not None:
             clusters = encode_groups(clusters, len(codes), "clusters").codes
         side = SideInputs(

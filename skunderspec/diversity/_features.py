@@ -9,7 +9,7 @@ import torch
 
 from skunderspec._evidence import sample_rows
 from skunderspec._nn.inputs import Matrix, read_rows
-from skunderspec._nn.scaling import Scaling, fit_scaling
+from skunderspec._nn.scaling import Scaling, fit_scaling, has_other_units
 from skunderspec._saving import stored
 from skunderspec._validation import quote
 from skunderspec.diversity._members import Members
@@ -39,14 +39,24 @@ class Features:
         spreads = statistics.apply(flatten_rows(read_rows(X, some))).std(axis=0)
         return cls(statistics, spreads, spreads, names, labels)
 
-    def refuse_new_columns(self, X: Matrix, weights: np.ndarray, names: np.ndarray | None) -> None:
-        """A warm start keeps the cues, which know nothing of a column that was constant."""
+    def refuse_changed_columns(
+        self, X: Matrix, weights: np.ndarray, names: np.ndarray | None
+    ) -> None:
+        """A warm start keeps the cues, which know each column only as it was."""
         gain = fit_scaling(flatten_rows(X), weights, earlier=self.statistics).gain
         if len(new := np.flatnonzero(gain != self.statistics.gain)):
             raise ValueError(
                 f"Column {quote(new if names is None else names[new])} was constant in the fit "
                 "that warm_start=True continues, and now varies. The members would ignore it, "
                 "since their cues were found without it. Set warm_start=False."
+            )
+        is_active = self.spreads > 0.5  # the size of a rare word's few cells says little
+        is_changed = is_active & has_other_units(flatten_rows(X), weights, self.statistics)
+        if len(changed := np.flatnonzero(is_changed)):
+            raise ValueError(
+                f"Column {quote(changed if names is None else names[changed])} has far larger or "
+                "smaller values than in the fit that warm_start=True continues. Convert it to "
+                "the units of that fit, or set warm_start=False."
             )
 
     def attributions(self, members: Members, X: Matrix, device: Any) -> np.ndarray:

@@ -128,13 +128,20 @@ def test_a_warm_start_scales_a_column_that_has_begun_to_vary():
     assert_allclose(scaled.std(axis=0), [1, 2, 2, 2, 2, 2], rtol=1e-3)
 
 
-@pytest.mark.parametrize("change", ["wider", "moved", "a code"])
-def test_a_warm_start_scales_a_column_anew_that_has_outgrown_its_bounds(change):
+@pytest.mark.parametrize("change", ["wider", "smaller", "moved", "a code"])
+def test_a_warm_start_scales_a_column_anew_that_no_longer_suits_its_scale(change):
     X, y, _ = table(0)
     first = fit_scaling(X, np.ones(N_ROWS), y)
     coded = np.where(np.arange(N_ROWS) < 300, -999, X[:, 0])
-    X[:, 0] = {"wider": 1000 * X[:, 0], "moved": X[:, 0] + 100, "a code": coded}[change]
+    changes = {"wider": 1000 * X[:, 0], "smaller": X[:, 0] / 1000, "moved": X[:, 0] + 100}
+    X[:, 0] = changes.get(change, coded)
     assert_allclose(scaler(X, y, first)(X), scaler(X, y)(X))
+
+
+def test_a_warm_start_on_rows_of_one_age_keeps_the_scale():
+    X, y, _ = table(0)
+    first = fit_scaling(60 + 10 * X, np.ones(N_ROWS), y)
+    assert fit_scaling(60 + X / 10, np.ones(N_ROWS), y, first) is first
 
 
 @given(arrays(float, (12, 2), elements=st.sampled_from([0, 1, 1.5, -999, 99999, 1e30])))

@@ -105,8 +105,11 @@ def test_a_warm_start_keeps_the_cues_and_the_rows_that_were_held_back():
         fitted.set_params(n_estimators=3).fit(TABLE.X, TABLE.y, X_unlabeled=rows)
 
 
-def test_a_warm_start_refuses_a_column_that_has_begun_to_vary():
+def test_a_warm_start_refuses_a_column_that_has_begun_to_vary_or_has_other_units():
     X = np.where(np.arange(20) == 3, 0, TABLE.X)
     fitted = ensemble(warm_start=True, max_iter=2).fit(X, TABLE.y).fit(X[::-1], TABLE.y[::-1])
     with pytest.raises(ValueError, match="Column 3 was constant"):
         fitted.fit(TABLE.X, TABLE.y)
+    for changed in 1000 * X, X / 1000, X + 100:
+        with pytest.raises(ValueError, match="Column 5 has far larger or smaller values"):
+            fitted.fit(np.where(np.arange(20) == 5, changed, X), TABLE.y)
