@@ -11,7 +11,7 @@ from skunderspec.shortcuts._cue import Cue
 from skunderspec.shortcuts._hidden import AdditiveModel, HiddenCue
 from skunderspec.shortcuts._ridge import Ridge
 from skunderspec.shortcuts._sites import SiteTest, compare_sites, separation_of_sites
-from skunderspec.shortcuts._target import Target, TargetTest, compare_target
+from skunderspec.shortcuts._target import Target, TargetTest, compare_target, model_for_target
 from skunderspec.shortcuts._tied import tied_cues
 from skunderspec.shortcuts._trials import LinearTrial, ModelTrial, make_folds, takes_weights
 from skunderspec.shortcuts._verdict import MIN_FAILING, Evidence, compare, weigh
@@ -116,6 +116,8 @@ class Search:
         self.columns, self.target, self.seed, self.step = columns, target, seed, step
         self.sample = sample = columns.sample
         self.model = AdditiveModel(Ridge(columns.block.scaled, seed), sample.y, sample.n_classes)
+        if target is not None:
+            self.target_model = model_for_target(self.model, columns.block.scaled, target, seed)
         self.linear = LinearTrial(self.model.ridge.centred, sample, seed)
         has_sites = sample.sites is not None
         self.separation = separation_of_sites(self.model.ridge, sample) if has_sites else 0
@@ -169,7 +171,7 @@ class Search:
         refit = self.linear(cue.removed, cue) if cue.n_failing >= MIN_FAILING else plain
         evidence, shift = weigh(cue, plain, refit, sites), TargetTest()
         if self.target is not None and evidence.is_removable:
-            shift = compare_target(cue, self.model, self.target)
+            shift = compare_target(cue, self.target_model, self.target)
         evidence = replace(
             evidence,
             separation=self.separation,

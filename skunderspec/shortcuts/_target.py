@@ -9,8 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy import sparse
 
-from skunderspec._evidence import assign_folds, paired_gain
+from skunderspec._evidence import assign_folds, paired_gain, sample_rows
+from skunderspec._nn.inputs import Matrix
+from skunderspec._table import dense
 from skunderspec.shortcuts._cue import Cue
 from skunderspec.shortcuts._features import Block
 from skunderspec.shortcuts._hidden import AdditiveModel, Effects, fit_effects
@@ -18,6 +21,7 @@ from skunderspec.shortcuts._ridge import Ridge
 from skunderspec.shortcuts._weights import UNKNOWN, value_shares
 
 _MIN_ROWS, _N_PARTS = 30, 8
+_MIN_EXPECTED = 20  # rows with another value, for it to be no chance that there are none
 # The read-outs mean nothing in rows where they give one class, spread far more widely than they
 # should, or show a stronger tie than there can be.
 _MAX_SHARE, _MAX_WIDENING, _FULL_TIE = 0.97, 2, 0.5
@@ -38,6 +42,23 @@ class TargetTest(NamedTuple):
     drift: float = np.nan  # how far the rows have moved in other ways, in standard deviations
 
 
+def model_for_target(model: AdditiveModel, X: Matrix, target: Target, seed: int) -> AdditiveModel:
+    """The model without the features that have stopped varying, such as a site's name.
+
+    A read-out that needs those to be blind to the cue would not be blind in the target's rows.
+    """
+    there = target.block.scaled
+    low, high = dense(there.min(axis=0)).ravel(), dense(there.max(axis=0)).ravel()
+    is_kept, n_there = low < high, len(np.unique(target.units))
+    fixed = np.flatnonzero(~is_kept)
+    some = dense(X[sample_rows(X.shape[0], 200)][:, fixed])
+    is_kept[fixed] = (some != low[fixed]).mean(axis=0) * n_there < _MIN_EXPECTED
+    if is_kept.all():
+        return model
+    kept = X @ sparse.diags_array(is_kept.astype(X.dtype))
+    return AdditiveModel(Ridge(kept, seed), model.y, model.n_classes)
+
+
 def compare_target(cue: Cue, model: AdditiveModel, target: Target) -> TargetTest:
     known, n_labels = cue.is_known, model.n_classes - 1
     shown = np.eye(len(cue.levels))[cue.values] * known[:, None]
@@ -46,10 +67,13 @@ def compare_target(cue: Cue, model: AdditiveModel, target: Target) -> TargetTest
     projection = model.ridge.basis @ coef
     there = target.block.scaled @ projection - model.ridge.mean @ projection
     is_read = np.ones(len(there), dtype=bool)
-    if cue.kind == "column" and not cue.is_cut:
+    if cue.kind == "column":
         values = cue.reader.read(target.block.raw)[0]
-        here, is_read = shown[:, 1:], values != UNKNOWN
-        there[:, n_labels:] = np.eye(len(cue.levels))[values, 1:]
+        if not np.ptp(values):
+            return TargetTest()
+        if not cue.is_cut:
+            here, is_read = shown[:, 1:], values != UNKNOWN
+            there[:, n_labels:] = np.eye(len(cue.levels))[values, 1:]
     if is_read.sum() < _MIN_ROWS:
         return TargetTest()
 

@@ -130,6 +130,26 @@ def test_unlabeled_rows_show_how_much_of_the_tie_is_left(target, left):
     assert len(shortcuts(report)) == (left < 1)
 
 
+def test_columns_that_do_not_vary_in_the_unlabeled_rows_hide_nothing():
+    def rows(agreements, seed):
+        rng, sites = np.random.default_rng(seed), np.arange(2000) % len(agreements)
+        y = rng.random(2000) < 0.15
+        X = {
+            "flag": 1.0 * (y == (rng.random(2000) < np.array(agreements)[sites])),
+            "pulse": rng.normal(y),
+            "age": rng.normal(y),
+            "site": [f"{seed}-{site}" for site in sites],
+        }
+        return pd.DataFrame(X), y
+
+    (X, y), (new, _) = rows([0.98, 0.95, 0.85, 0.7], 0), rows([0.5], 1)
+    report = find_shortcuts(X, y, X_unlabeled=new.assign(age=np.nan), random_state=0)
+    left = report.table.set_index("name")["left_in_target"]
+    assert shortcuts(report) == ["flag"]
+    assert left["flag"] == pytest.approx(0, abs=0.4)
+    assert np.isnan(left["age"])
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_full_reversal_shows_though_few_rows_fail(seed):
     data, target = embedding(0.97, 500, seed=seed), embedding(0, 400, seed=9)
