@@ -17,6 +17,7 @@ from skunderspec._validation import quote
 
 _RANGE_SLACK = 1e-3  # rounding, or a small constant added to avoid log(0)
 _ROWS_TO_RANK = 2500  # of a class, and of the others
+_AFFIRMATIVE = ("yes", "true", "positive", "1")
 
 
 def are_probabilities(scores: np.ndarray) -> bool:
@@ -97,6 +98,17 @@ def refuse_reversed(
             f"Going by the sorted order of the classes ({quote(classes)}), the scores were "
             f"read as those of {quote(classes[code : code + 1])}, but they are clearly lower "
             f"for that class (AUC {auc:.2f}), so they seem to be another's. {remedy}"
+        )
+
+
+def refuse_unlikely(classes: np.ndarray, is_second: np.ndarray) -> None:
+    """By sorted order, a threshold would flag "healthy" rather than "disease"."""
+    other, assumed = classes.tolist()
+    is_name = isinstance(assumed, str) and assumed.casefold() not in _AFFIRMATIVE
+    if is_name and is_second.mean() > 0.6:
+        raise ValueError(
+            f"By their order, the class to flag would be {assumed!r}, which is the more common. "
+            f"Say which it is, with pos_label={other!r} or pos_label={assumed!r}."
         )
 
 

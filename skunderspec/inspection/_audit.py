@@ -12,6 +12,7 @@ from sklearn.base import clone
 from tqdm import tqdm
 
 from skunderspec._parameters import BOOLEAN, NONE, check_parameter
+from skunderspec._score_columns import refuse_unlikely
 from skunderspec.calibration import CalibratorComparison, compare_calibrators
 from skunderspec.inspection import _findings
 from skunderspec.inspection._bad_sites import find_shortfalls
@@ -29,7 +30,6 @@ from skunderspec.metrics._resampling import make_rng
 from skunderspec.shortcuts import find_shortcuts
 from skunderspec.shortcuts._trials import is_trainable_classifier
 from skunderspec.thresholds import RobustThreshold, highest_confidence, robust_threshold
-from skunderspec.thresholds._positive import refuse_unlikely
 from skunderspec.thresholds._robust import RULES
 
 # Fewer resamples of more rows, so that the intervals take a few seconds at most.
@@ -136,7 +136,7 @@ def audit(
         if study.is_numeric and threshold is not None:
             raise ValueError(f"A numeric target has no threshold, but it is {threshold}. Omit it.")
         if pos_label is None and study.model.classes is not None and study.model.positive:
-            refuse_unlikely(study.model.classes, study.model.positive, study.labels)
+            refuse_unlikely(study.model.classes, study.labels)
         progress.update()
         parts = Parts(progress)
         if X_new is not None:

@@ -11,7 +11,12 @@ from sklearn.exceptions import UndefinedMetricWarning
 from skunderspec._parameters import BOOLEAN, NONE, Rule, check_parameter, number
 from skunderspec._tensors import from_tensor
 from skunderspec._warn import warn
-from skunderspec.metrics._predictions import ROUNDING, Forecasts, check_predictions
+from skunderspec.metrics._predictions import (
+    ROUNDING,
+    Forecasts,
+    check_predictions,
+    refuse_assumed_event,
+)
 
 # At 1 a false positive would cost infinitely much.
 THRESHOLD = Rule(
@@ -78,6 +83,7 @@ def net_benefit(
     check_parameter("prevalence", prevalence, NONE | number(0, 1, strict=True))
     check_parameter("standardized", standardized, BOOLEAN)
     predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label, thresholds)
+    refuse_assumed_event(y_true, y_prob, labels, pos_label)
     outcomes, _, weights = forecasts = predictions.forecasts()
     shares = np.array([weights @ outcomes, weights @ ~outcomes]) / weights.sum()
     treated = treated_weights(forecasts, thresholds) / weights.sum()

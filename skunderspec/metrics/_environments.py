@@ -30,6 +30,7 @@ from skunderspec.metrics._predictions import (
     column_classes,
     follow_names,
     lift_to_edges,
+    refuse_assumed_event,
 )
 
 AGGREGATES = one_of("worst", "mean", "sum")
@@ -102,6 +103,8 @@ def environment_score(
         metric_params.pop("task", "auto"), y_true, y_pred, *naming.values()
     ):
         resolved = resolved.for_numbers()
+    if resolved.is_at_threshold:
+        refuse_assumed_event(y_true, y_pred, naming["labels"], resolved.pos_label(metric_params))
     if resolved.response_method == "predict_proba":
         y_pred, metric_params = _with_classes(resolved, y_true, y_pred, metric_params)
     elif metric in OF_LABELS and _are_fractions(y_pred):

@@ -144,7 +144,7 @@ def environment_forecast(
     """
     settings = ReportSettings(threshold, confidence_level, n_bins, strategy).check()
     sample, names, codes = read_sample(
-        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label, task, settings.edges()
+        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label, task, settings
     )
     if sample.clusters is not None and len(pd.unique(sample.clusters * len(names) + codes)) == len(
         names

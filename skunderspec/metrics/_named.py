@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from sklearn import metrics
 
 from skunderspec._parameters import BOOLEAN, NONE, Rule, check_parameter, one_of
-from skunderspec._score_columns import read_scores
+from skunderspec._score_columns import read_scores, refuse_unlikely
 from skunderspec._tensors import from_tensor
 from skunderspec.metrics._binned import bin_edges, check_bins, expected_calibration_error
 from skunderspec.metrics._decisions import THRESHOLD, net_benefit
@@ -76,10 +76,18 @@ class Metric(NamedTuple):
         if self.needs_threshold:
             check_parameter("threshold", params["threshold"], THRESHOLD)
 
+    def check_event(self, classes: ArrayLike, y_true: np.ndarray, params: dict[str, Any]) -> None:
+        classes = np.asarray(classes)
+        if self.is_at_threshold and len(classes) == 2 and self.pos_label(params) is None:
+            refuse_unlikely(classes, y_true == classes[1])
+
+    @property
+    def is_at_threshold(self) -> bool:
+        return _unwrap(self.function) in (at_threshold, net_benefit)
+
     @property
     def needs_threshold(self) -> bool:
-        is_set = "threshold" in getattr(self.function, "keywords", {})
-        return _unwrap(self.function) in (at_threshold, net_benefit) and not is_set
+        return self.is_at_threshold and "threshold" not in getattr(self.function, "keywords", {})
 
     def sign(self) -> int:
         if self.greater_is_better is None:

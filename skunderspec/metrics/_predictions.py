@@ -14,6 +14,7 @@ from skunderspec._score_columns import (
     named_classes,
     read_scores,
     refuse_reversed,
+    refuse_unlikely,
 )
 from skunderspec._tensors import from_tensor
 from skunderspec._validation import (
@@ -138,6 +139,14 @@ def check_predictions(
     if probabilities.ndim == 2:
         probabilities = probabilities[:, position]
     return Predictions(codes, probabilities, weights)
+
+
+def refuse_assumed_event(y_true: ArrayLike, y_prob: Any, labels: Any, pos_label: Any) -> None:
+    """For measures at a threshold. Unlike a single column, two do not show which is the event."""
+    if labels is None and pos_label is None and np.shape(y_prob)[1:] == (2,):
+        y_true = check_labels(from_tensor(y_true), len(y_prob), "y_true")
+        classes = column_classes(y_true, 2)
+        refuse_unlikely(classes, y_true == classes[1])
 
 
 def follow_names(

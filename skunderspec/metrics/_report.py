@@ -142,7 +142,7 @@ def environment_report(
     settings = ReportSettings(threshold, confidence_level, n_bins, strategy).check()
     rng = make_rng(random_state)
     sample, names, codes = read_sample(
-        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label, task, settings.edges()
+        y_true, y_prob, groups, clusters, sample_weight, labels, pos_label, task, settings
     )
     check_n_resamples(n_resamples, len(names), least=0)
 

@@ -133,6 +133,7 @@ class EnvironmentScorer(Saved):
         y_true, metric = np.asarray(from_tensor(y_true)), self._resolve()
         if not hasattr(estimator, "classes_") and not hasattr(estimator, "predict_proba"):
             metric = metric.for_numbers()
+        metric.check_event(getattr(estimator, "classes_", ()), y_true, self.params)
         output = getattr(estimator, metric.response_method)(X)
         y_pred, params = prepare_output(metric, estimator, output, y_true, self.params)
         return self._rank(

@@ -21,7 +21,7 @@ from skunderspec.metrics._numeric import (
     check_numeric,
     is_regression,
 )
-from skunderspec.metrics._predictions import Predictions, check_predictions
+from skunderspec.metrics._predictions import Predictions, check_predictions, refuse_assumed_event
 from skunderspec.metrics._resampling import Sample, run_starts, sort_sample
 from skunderspec.metrics._scores import AreaUnderCurve
 
@@ -53,14 +53,17 @@ def read_sample(
     labels: ArrayLike | None = None,
     pos_label: Any = None,
     task: str = "auto",
-    edges: ArrayLike = (),
+    settings: ReportSettings | None = None,
 ) -> tuple[Sample, np.ndarray, np.ndarray]:
     """The checked and sorted rows, the environments' names, and each row's position among them."""
     predictions: Any
     if is_regression(task, y_true, y_prob, labels, pos_label):
         predictions = check_numeric(y_true, y_prob, sample_weight)
     else:
+        edges = () if settings is None else settings.edges()
         predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label, edges)
+        if settings is not None and settings.threshold is not None:
+            refuse_assumed_event(y_true, y_prob, labels, pos_label)
         warn_of_certain(predictions.forecasts())
     names, codes = check_groups(groups, predictions.weights)
     sample, order = sort_sample(predictions, clusters)

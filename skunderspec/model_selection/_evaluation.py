@@ -19,7 +19,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from skunderspec._parameters import N_JOBS, NONE, check_parameter
 from skunderspec._rows import count_rows, is_dataset, is_mapping, take_rows
 from skunderspec._tensors import from_tensor
-from skunderspec._validation import as_one_column, check_sample_weight, quote
+from skunderspec._validation import as_one_column, check_labels, check_sample_weight, quote
 from skunderspec.metrics._decisions import THRESHOLD
 from skunderspec.metrics._environments import environment_rows
 from skunderspec.metrics._measures import AT_THRESHOLD
@@ -110,6 +110,9 @@ def leave_one_environment_out(
             f"X has {n_rows} rows, which is inconsistent with the {len(targets)} of y. Pass one "
             "label per row."
         )
+    for column in columns.values():
+        if isinstance(column, Metric) and column.is_at_threshold:
+            column.check_event(np.unique(check_labels(targets, n_rows)), targets, {})
     weights = check_sample_weight(sample_weight, len(targets))
     names, row_sets = environment_rows(groups, weights)
     if len(names) < 2:

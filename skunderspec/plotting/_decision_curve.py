@@ -12,7 +12,7 @@ from skunderspec._parameters import BOOLEAN, check_parameter, number
 from skunderspec._validation import encode_groups
 from skunderspec.metrics._decisions import check_thresholds
 from skunderspec.metrics._environments import environment_rows
-from skunderspec.metrics._predictions import check_predictions
+from skunderspec.metrics._predictions import check_predictions, refuse_assumed_event
 from skunderspec.plotting import _canvas
 from skunderspec.plotting._curves import band_multipliers, decision_curve, usual_thresholds
 from skunderspec.plotting._from_estimator import FromEstimator
@@ -116,6 +116,7 @@ class DecisionCurveDisplay(FromEstimator):
         check_parameter("confidence_level", confidence_level, number(0, 1, strict=True))
         edges = () if thresholds is None else check_thresholds(thresholds, "thresholds")
         predictions = check_predictions(y_true, y_prob, sample_weight, labels, pos_label, edges)
+        refuse_assumed_event(y_true, y_prob, labels, pos_label)
         names, row_sets = environment_rows(groups, predictions.weights)
         _check_count(len(names), _MAX_PANELS)
         grid = np.unique(usual_thresholds(predictions.forecasts()) if thresholds is None else edges)

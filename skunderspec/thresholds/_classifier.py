@@ -16,7 +16,7 @@ from sklearn.utils.validation import check_is_fitted
 from skunderspec._evidence import find_units
 from skunderspec._parameters import Rule, fit_method, one_of
 from skunderspec._saving import Saved
-from skunderspec._score_columns import read_scores
+from skunderspec._score_columns import read_scores, refuse_unlikely
 from skunderspec._searches import UsesGroups
 from skunderspec._validation import encode_groups
 from skunderspec.calibration import _scores, _sources
@@ -29,7 +29,6 @@ from skunderspec.thresholds._positive import (
     of_class,
     position_of,
     positive_label,
-    refuse_unlikely,
 )
 from skunderspec.thresholds._robust import RULES, robust_threshold
 from skunderspec.thresholds._sites import Goal, cautious_rank
@@ -249,8 +248,8 @@ class RobustThresholdClassifier(UsesGroups, Saved, ClassifierMixin, BaseEstimato
         position = position_of(pos_label, rows.classes)
         if coded is labels:
             self.classes_, self.pos_label_ = rows.classes, rows.classes.item(position)
-            if self.pos_label is None:
-                refuse_unlikely(rows.classes, position, rows.labels)
+            if self.pos_label is None and position == 1:
+                refuse_unlikely(rows.classes, rows.labels)
         else:
             self.classes_, self.pos_label_ = found, labels.item(coded.argmax())
         self.score_type_ = rows.score_type

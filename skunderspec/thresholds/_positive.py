@@ -9,8 +9,6 @@ from skunderspec._score_columns import class_of_single_column, read_scores
 from skunderspec._validation import quote
 from skunderspec.calibration import _scores, _sources
 
-_AFFIRMATIVE = ("yes", "true", "positive", "1")
-
 
 def position_of(pos_label: Any, classes: np.ndarray) -> int:
     if len(classes) != 2:
@@ -59,14 +57,3 @@ def binary_labels(y: Any, scores: Any, pos_label: Any) -> tuple[Any, Any]:
         return y, None
     position_of(pos_label, classes)
     return labels == pos_label, None
-
-
-def refuse_unlikely(classes: np.ndarray, position: int, labels: np.ndarray) -> None:
-    """By sorted order, "healthy" would be flagged rather than "disease"."""
-    assumed, other = classes.item(position), classes.item(1 - position)
-    is_name = isinstance(assumed, str) and assumed.casefold() not in _AFFIRMATIVE
-    if is_name and position == 1 and labels.mean() > 0.6:
-        raise ValueError(
-            f"By their order, the class to flag would be {assumed!r}, which is the more common. "
-            f"Say which it is, with pos_label={other!r} or pos_label={assumed!r}."
-        )
