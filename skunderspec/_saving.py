@@ -1,6 +1,7 @@
 """The saved state of estimators and results: it has a version, and names no private class."""
 
 from collections.abc import Callable
+from functools import cache
 from inspect import Parameter, signature
 from typing import Any, TypeVar
 
@@ -60,6 +61,7 @@ class Saved:
         vars(self).update(_defaults(type(self)) | _convert_own(self, state, _from_plain))
 
 
+@cache
 def _defaults(cls: type) -> dict[str, Any]:
     """A file lacks the parameters that came after it."""
     if not hasattr(cls, "get_params"):

@@ -143,7 +143,7 @@ def check_predictions(
 
 def refuse_assumed_event(y_true: ArrayLike, y_prob: Any, labels: Any, pos_label: Any) -> None:
     """For measures at a threshold. Unlike a single column, two do not show which is the event."""
-    if labels is None and pos_label is None and np.shape(y_prob)[1:] == (2,):
+    if labels is None and pos_label is None and np.shape(from_tensor(y_prob))[1:] == (2,):
         y_true = check_labels(from_tensor(y_true), len(y_prob), "y_true")
         classes = column_classes(y_true, 2)
         refuse_unlikely(classes, y_true == classes[1])
