@@ -49,8 +49,11 @@ class ColumnSearch:
             self.rows.append(self.n_rows + np.arange(len(study.new_predictions)))
             self.n_units.append(study.n_new_units)
         self.level = _LEVEL / (len(self.rows) * n_columns)
-        spread = distances(study.predictions, study.predictions.mean(axis=0)).mean()
-        self.least_move = _NOTICEABLE * spread
+        # At the median site, since a fault can spread one site's predictions without limit.
+        by_site = [study.predictions[rows] for rows in study.rows_by_site]
+        centre = np.median([each.mean(axis=0) for each in by_site], axis=0)
+        spreads = [distances(each, centre).mean() for each in by_site]
+        self.least_move = _NOTICEABLE * np.quantile(spreads, 0.5, method="lower")
 
         size = np.clip(_PREDICTIONS // (len(self.rows) * n_columns), _FEWEST_ROWS, _MOST_ROWS)
         self.probes = [draw(rows, size, rng) for rows in self.rows]
@@ -132,7 +135,14 @@ class ColumnSearch:
     def _samples(self, column: Column, site: int, others: Iterable[int]) -> tuple[Sample, Sample]:
         rows = np.concatenate([self.pools[other] for other in others])
         n_units = sum(min(self.n_units[other], len(self.pools[other])) for other in others)
-        here = Sample(np.sort(column.codes[self.rows[site]]), self.n_units[site])
+        codes = column.codes[self.rows[site]]
+
+        def n_holding(code: int) -> float:
+            if site == self.n_sites:  # whose clusters are not known
+                return np.mean(codes == code) * self.n_units[site]
+            return len(np.unique(self.study.units[self.rows[site]][codes == code]))
+
+        here = Sample(np.sort(codes), self.n_units[site], n_holding)
         return here, Sample(np.sort(column.codes[rows]), n_units)
 
     def _sound_sites(self, column: Column) -> np.ndarray:

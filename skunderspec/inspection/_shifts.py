@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -28,10 +29,12 @@ class Sample(NamedTuple):
 
     codes: np.ndarray
     n_units: float
+    n_holding: Callable[[int], float] = lambda code: 0  # how many of those have a value
 
     def present(self) -> Sample:
         codes = self.codes[np.searchsorted(self.codes, MISSING, "right") :]
-        return Sample(codes, max(self.n_units * len(codes) / len(self.codes), 1))
+        n_units = max(self.n_units * len(codes) / len(self.codes), 1)
+        return Sample(codes, n_units, self.n_holding)
 
     def shares(self, values: np.ndarray | int) -> np.ndarray:
         after, before = (np.searchsorted(self.codes, values, side) for side in ("right", "left"))
@@ -141,7 +144,7 @@ def _beyond(column: Column, codes: np.ndarray, others: Sample) -> np.ndarray:
 
 
 def _quoted(column: Column, code: int, site: Sample) -> str:
-    can_quote = site.shares(code) * site.n_units >= _FEWEST_TO_QUOTE
+    can_quote = site.n_holding(code) >= _FEWEST_TO_QUOTE
     return cell_value(column.levels[code]) if can_quote else "one value"
 
 

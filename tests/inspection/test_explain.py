@@ -241,6 +241,36 @@ def test_a_few_patients_with_many_visits_show_no_shift():
         assert result.reasons.empty
 
 
+@pytest.mark.parametrize("cause", ["rows pass for copies", "predictions spread"])
+def test_other_units_at_one_site_do_not_hide_a_code_at_another(cause):
+    rng, patient = np.random.default_rng(0), np.arange(3000) // 5
+    X = pd.DataFrame(
+        {
+            "age": rng.normal(62, 14, 600).round()[patient],
+            "sex": rng.integers(2, size=600)[patient],
+            "pulse": rng.normal(85, 12, 3000).round(),
+            "creatinine": rng.lognormal(0, 0.3, 3000),
+        }
+    )
+    sites, y = patient // 100, rng.normal(size=3000)
+    X.loc[(sites == 5) & (X.index % 8 == 0), "pulse"] = -1
+    X.loc[sites == 2, "creatinine"] *= 88
+    line = LinearRegression().fit(
+        X, X["pulse"] + X["creatinine"] * (100 if "spread" in cause else 0)
+    )
+    clusters = patient if "copies" in cause else None
+    reasons = explain_environments(line, X, y, groups=sites, clusters=clusters).reasons
+    assert "pulse is -1 in 12% of the rows" in " ".join(reasons.loc[[5], "description"])
+
+
+def test_a_value_that_few_patients_hold_is_not_quoted():
+    X, y, sites = patients(2400)
+    patient = np.where(np.arange(2400) < 100, np.arange(2400) // 12, np.arange(2400))
+    X.loc[:99, "pressure"] = -999
+    reasons = explain_environments(model(), X, y, groups=sites, clusters=patient).reasons
+    assert reasons.loc["east", "description"].startswith("pressure is one value in 17% of the rows")
+
+
 def test_a_numeric_target():
     rng, sites = np.random.default_rng(0), np.repeat(["large", "noisy", *"abcdef"], 1500)
     X = rng.uniform(np.where(sites == "large", 3, 0), 4)[:, None]
