@@ -20,6 +20,7 @@ from skunderspec.inspection._explain import VERBOSE, EnvironmentExplanation, exp
 from skunderspec.inspection._figures import reliability_curves
 from skunderspec.inspection._findings import Finding
 from skunderspec.inspection._parts import Parts
+from skunderspec.inspection._reliance import own_reliance
 from skunderspec.inspection._result import Audit
 from skunderspec.inspection._study import Study, read_study
 from skunderspec.inspection._wording import counted, percent, printable
@@ -314,7 +315,7 @@ class _Auditor:
             raise ValueError("The search is for classes, and the target is a number.")
         own = getattr(model.unfrozen(), "best_estimator_", model.unfrozen())
         can_copy = own is not None and is_trainable_classifier(own)
-        table = find_shortcuts(
+        report = find_shortcuts(
             study.X,
             model.classes[study.labels],
             estimator=clone(own) if can_copy else None,
@@ -323,9 +324,9 @@ class _Auditor:
             max_samples=_SEARCHED_ROWS,
             random_state=self.seed,
             **self.rows,
-        ).table
-        stand_in = "The model cannot be trained again, so a linear one stood in for it."
-        self.findings += _findings.of_shortcuts(table, "" if can_copy else stand_in)
+        )
+        table = own_reliance(report, study, self.rng)
+        self.findings += _findings.of_shortcuts(table)
         return table
 
     def _summary(

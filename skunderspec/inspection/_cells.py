@@ -94,6 +94,9 @@ def with_cells(rows: Any, position: int, X: Any, donors: np.ndarray) -> Any:
         return rows.with_columns(X.to_series(position).gather(donors))
     if hasattr(rows, "set_column"):  # pyarrow
         return rows.set_column(position, X.field(position), X.column(position).take(donors))
+    if sparse.issparse(rows):
+        cells = take_rows(X, donors)[:, [position]]
+        return sparse.hstack([rows[:, :position], cells, rows[:, position + 1 :]], "csr")
     if not _is_matrix(rows):
         return take_rows(X, donors)
     changed = rows.astype(np.result_type(rows, X))

@@ -316,27 +316,24 @@ def _is_off_nearly_everywhere(report: pd.DataFrame, measure: str) -> bool:
     return bool(max(map(np.mean, sides)) > 0.75)
 
 
-def of_shortcuts(table: pd.DataFrame, stand_in: str) -> list[Finding]:
+def of_shortcuts(table: pd.DataFrame) -> list[Finding]:
     shortcuts, suspects = (table[table["verdict"] == each] for each in ("shortcut", "suspect"))
-    caveat = [stand_in] if stand_in else []
     if len(shortcuts):
         first = shortcuts.iloc[0]
-        details = [
+        detail = (
             f"The accuracy is {percent(first['accuracy_holds'])} where "
             f"{'it' if len(shortcuts) == 1 else 'the first'} agrees with the outcome and "
             f"{percent(first['accuracy_fails'])} where it does not, and how often it agrees "
             "changes between sites."
-        ]
+        )
         count = "a shortcut" if len(shortcuts) == 1 else f"{len(shortcuts)} shortcuts"
         names = listed(_cue(cue) for _, cue in shortcuts.iterrows())
-        return [
-            Finding(Rank.SHORTCUT, f"The model leans on {count}: {names}.", (*details, *caveat))
-        ]
+        return [Finding(Rank.SHORTCUT, f"The model leans on {count}: {names}.", (detail,))]
     if len(suspects):
         names = listed((_cue(cue) for _, cue in suspects.iterrows()), 2)
-        details = [f"The model leans on {names}, which nothing here shows to be unstable."]
-        return [Finding(Rank.SOUND, "No shortcut was found.", (*details, *caveat))]
-    return [Finding(Rank.SOUND, "No shortcut was found.", tuple(caveat))]
+        detail = f"The model leans on {names}, which nothing here shows to be unstable."
+        return [Finding(Rank.SOUND, "No shortcut was found.", (detail,))]
+    return [Finding(Rank.SOUND, "No shortcut was found.")]
 
 
 def _cue(cue: pd.Series) -> str:

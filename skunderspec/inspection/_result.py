@@ -39,7 +39,10 @@ class Audit(Saved):
     threshold : RobustThreshold or None
         From :func:`~skunderspec.thresholds.robust_threshold`.
     shortcuts : DataFrame or None
-        The ``table`` of :func:`~skunderspec.shortcuts.find_shortcuts`.
+        The ``table`` of :func:`~skunderspec.shortcuts.find_shortcuts`, in which the accuracies
+        are the audited model's own. ``reliance`` is the accuracy that it loses when a cue is made
+        to fail rather than hold, and a cue that it is not shown to lean on is "harmless". ``gain``
+        is that of a retrained copy, and ``reliance`` is NaN where the copy had cleared the cue.
     not_computed : dict
         The reason for each part that is missing.
     cautions : list of str

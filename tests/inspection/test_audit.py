@@ -160,11 +160,11 @@ def test_harder_cases_are_told_from_a_changed_relation_and_ordered():
     assert re.search(r"At D .*changed relation.*At B .*case mix", result.findings[0])
 
 
-def test_a_shortcut_is_found_with_a_stand_in_for_a_function():
+def test_a_shortcut_is_found_in_a_function_that_cannot_be_trained():
     data = make_two_bit(2000, random_state=0)
     function = ModelAdapter(LogisticRegression().fit(data.X, data.y).predict_proba)
     result = audit(function, data.X, data.y, groups=data.groups)
-    assert any(re.search("a shortcut: .*x1.*linear one stood in", each) for each in result.problems)
+    assert re.search("a shortcut: .*x1.* 100% where it agrees .* 0% where", result.problems[-1])
     assert "takes 3 sites" in result.not_computed["Forecast"]
 
 
