@@ -9,7 +9,7 @@ from skunderspec._evidence._checks import Check, checks_table
 from skunderspec._evidence._dependence import shared_error
 from skunderspec._evidence._folds import assign_folds, sample_rows, split_folds
 from skunderspec._evidence._gain import Gain, count_evidence, evidence_weights, paired_gain
-from skunderspec._evidence._units import find_units
+from skunderspec._evidence._units import find_units, merge_units
 
 __all__ = [
     "Check",
@@ -19,6 +19,7 @@ __all__ = [
     "count_evidence",
     "evidence_weights",
     "find_units",
+    "merge_units",
     "paired_gain",
     "sample_rows",
     "shared_error",

@@ -28,7 +28,7 @@ def find_units(
     X : any rows that a model takes
         It is read once, and 32 numbers of each row are held. Mappings and Datasets are not read.
     clusters : array-like of shape (n_samples,), default=None
-        The user's own labels, such as patients.
+        The user's own labels, such as patients. Two are joined if their first rows are copies.
     y : ndarray of shape (n_samples,), default=None
         Classes, or floats for a numeric target. They tell copies from rows that are equal only
         because the columns have few values, and from a tight class.
@@ -36,10 +36,16 @@ def find_units(
         Each row's site. Rows that are close only because they share one are no copies.
     """
     points = as_points(X)
-    units = _near_copies(points, y, sites)
     if clusters is None:
-        return units
-    return _merge([units, encode_groups(clusters, len(units), "clusters").codes])
+        return _near_copies(points, y, sites)
+    codes = pd.factorize(encode_groups(clusters, len(points.values), "clusters").codes)[0]
+    first = np.unique(codes, return_index=True)[1]
+    if len(first) < len(codes):
+        # One row stands for a cluster. Its other rows would set a radius at which strangers meet
+        # too, and each such link would join two whole clusters.
+        points = points._replace(values=points.values[first])
+        y, sites = (None if each is None else np.asarray(each)[first] for each in (y, sites))
+    return _near_copies(points, y, sites)[codes]
 
 
 def _near_copies(points: Points, y: np.ndarray | None, sites: np.ndarray | None) -> np.ndarray:
@@ -116,7 +122,7 @@ def _link(points: np.ndarray, radius: float) -> np.ndarray:
             ends = np.divmod(np.flatnonzero(close), len(block))
             codes[block] = block[_components(*ends, len(block))]
         partitions.append(codes)
-    return _merge(partitions)
+    return merge_units(partitions)
 
 
 def _blocks(points: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> Iterator[np.ndarray]:
@@ -129,7 +135,7 @@ def _blocks(points: np.ndarray, rows: np.ndarray, rng: np.random.Generator) -> I
         yield from _blocks(points, half, rng)
 
 
-def _merge(partitions: list[np.ndarray]) -> np.ndarray:
+def merge_units(partitions: list[np.ndarray]) -> np.ndarray:
     """Rows that any of the partitions puts together get one code."""
     n_rows = len(partitions[0])
     firsts = [np.unique(codes, return_index=True, return_inverse=True) for codes in partitions]

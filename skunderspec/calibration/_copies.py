@@ -13,7 +13,7 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils import check_consistent_length
 
-from skunderspec._evidence import count_evidence, find_units, sample_rows
+from skunderspec._evidence import count_evidence, find_units, merge_units, sample_rows
 from skunderspec._rows import count_rows
 from skunderspec._validation import encode_groups
 
@@ -44,9 +44,8 @@ def join_near_copies(units: np.ndarray, features: np.ndarray, labels: np.ndarray
         nearest = standard[search.kneighbors(return_distance=False)[:, 0]]
         # Unrelated rows differ by 2.
         standard = standard[:, np.square(standard - nearest).mean(axis=0) < 0.5]
-    units = find_units(standard, units, y=labels)
-    fixed = _fixed_columns(features)
-    return find_units(fixed, units, y=labels) if fixed.size else units
+    views = [view for view in (standard, _fixed_columns(features)) if view.size]
+    return merge_units([units, *(find_units(view, y=labels) for view in views)])
 
 
 def _fixed_columns(features: np.ndarray) -> np.ndarray:

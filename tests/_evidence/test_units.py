@@ -73,6 +73,21 @@ def test_clusters_and_copies_are_joined():
         find_units(X, clusters[1:])
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_visits_that_overlap_do_not_chain_the_given_patients(seed):
+    rng, patients = np.random.default_rng(seed), np.arange(3000) // 5
+    readings = rng.normal(size=(600, 3))[patients] + 0.3 * rng.normal(size=(3000, 3))
+    flags = rng.integers(2, size=(600, 6))[patients]
+    X = np.column_stack([rng.normal(62, 15, 600).round()[patients], flags, readings])
+    assert_array_equal(find_units(X, patients, y=readings[:, 0] > 0), patients)
+
+
+def test_a_patient_under_several_ids_is_one_unit():
+    X, y, patients = visits(100, 6, 6, 0.02)
+    admissions = 2 * patients + np.arange(len(y)) % 2
+    assert adjusted_rand_score(patients, find_units(X, admissions, y=y)) > 0.95
+
+
 def test_sites_that_lie_far_apart_are_no_copies():
     rng, sites = np.random.default_rng(0), np.arange(2000) % 20
     X = np.column_stack([rng.normal(size=(20, 60))[sites], rng.normal(size=(2000, 4))])
