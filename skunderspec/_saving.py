@@ -58,7 +58,8 @@ class Saved:
             upgrade(type(self), state)
         if version < FORMAT_VERSION:
             self._migrate(state, version)
-        vars(self).update(_defaults(type(self)) | _convert_own(self, state, _from_plain))
+        cls: type = type(self)
+        vars(self).update(_defaults(cls) | _convert_own(self, state, _from_plain))
 
 
 @cache
@@ -79,7 +80,8 @@ def _convert_own(
     owner: object, state: dict[str, Any], convert: Callable[[Any], Any]
 ) -> dict[str, Any]:
     """An estimator's parameters are the user's own objects, and stay as they are."""
-    users = _defaults(type(owner))
+    cls: type = type(owner)
+    users = _defaults(cls)
     return {name: value if name in users else convert(value) for name, value in state.items()}
 
 
