@@ -82,7 +82,12 @@ def _column_statistics(sample: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool
     n_values = 1 + (np.diff(sample, axis=0) > 0).sum(axis=0)
     # A row number differs between copies, and so would hide them.
     gains[(n_values == 1) | (n_values == len(sample)) & (sample == sample.round()).all(axis=0)] = 0
-    return centres, gains, bool(np.count_nonzero((n_values >= 20) & (gains > 0)) >= 3)
+    # A site in far other units sets the scale, and the values of all the rest then coincide.
+    middles = sample[is_known.sum(axis=0) // 2, np.arange(sample.shape[1])]
+    offsets = gains * np.abs(sample - middles)
+    is_squeezed = ((offsets > 0) & (offsets < 0.05)).sum(axis=0) > is_known.sum(axis=0) / 2
+    is_fine = (n_values >= 20) & (gains > 0) & ~is_squeezed
+    return centres, gains, bool(np.count_nonzero(is_fine) >= 3)
 
 
 def _finite(values: np.ndarray) -> np.ndarray:

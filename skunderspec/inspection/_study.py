@@ -36,7 +36,7 @@ class Study:
     weights: np.ndarray
     names: np.ndarray  # of the sites
     sites: np.ndarray  # positions in names
-    units: np.ndarray  # shared by the rows of a cluster or, if none are given, by near copies
+    units: np.ndarray  # shared by the rows of a cluster, and by near copies
     X_new: Any = None
     new_predictions: np.ndarray = field(default_factory=lambda: np.empty((0, 1)))
 
@@ -124,14 +124,9 @@ def read_study(
         X, labels, weights, sites = take_rows(X, kept), labels[kept], weights[kept], sites[kept]
         clusters = None if clusters is None else clusters[kept]
     predictions = model.predict(X)
-    if clusters is not None:
-        # A guess adds little to these, and each pair of rows that it joins by mistake would join
-        # two whole clusters.
-        units = pd.factorize(clusters)[0]
-    elif model.fitted is None:  # equal scores are no sign of a copied row
-        units = np.arange(len(labels))
-    else:
-        units = find_units(X, y=labels, sites=sites)
+    units = np.arange(len(labels)) if clusters is None else clusters
+    if model.fitted is not None:  # equal scores are no sign of a copied row
+        units = find_units(X, clusters, y=labels, sites=sites)
     return Study(model, X, labels, predictions, weights, names, sites, units)
 
 

@@ -82,6 +82,16 @@ def test_visits_that_overlap_do_not_chain_the_given_patients(seed):
     assert_array_equal(find_units(X, patients, y=readings[:, 0] > 0), patients)
 
 
+def test_one_site_in_other_units_makes_no_copies_of_the_rest():
+    rng, rows = np.random.default_rng(0), np.arange(1000)
+    readings = rng.normal(50, 10, size=(1000, 3))
+    readings[rows % 5 == 0, 0] *= 88
+    readings[rng.random(1000) < 0.6, 1] = np.nan
+    X = np.column_stack([readings, rng.integers(2, size=(1000, 5))])
+    for clusters in None, rows:
+        assert_array_equal(find_units(X, clusters, y=rng.integers(2, size=1000)), rows)
+
+
 def test_a_patient_under_several_ids_is_one_unit():
     X, y, patients = visits(100, 6, 6, 0.02)
     admissions = 2 * patients + np.arange(len(y)) % 2
