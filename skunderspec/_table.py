@@ -113,15 +113,19 @@ class TableVectorizer:
 
         The values and words are looked up in ``X``, so pass the rows that this was made from.
         """
+        forms = {"missing": "{} is missing", "value": "{} is {!r}", "word": "{} has {!r}"}
+        return [
+            forms.get(kind, "{}").format(self.column_name(column), token)
+            for column, kind, token in zip(self.columns, self.kinds, self.tokens(X), strict=True)
+        ]
+
+    def tokens(self, X: Any) -> list[str]:
+        """Each feature's value or word as found in ``X``, or "?" if it has none there."""
         table, tokens = self._aligned(X), {}
         for column in np.unique(self.columns[np.isin(self.kinds, ["value", "word"])]):
             found = set().union(*map(_tokens, _distinct_texts(table.iloc[:, column])[1]))
             tokens.update({hash_token(token): token for token in found})
-        forms = {"missing": "{} is missing", "value": "{} is {!r}", "word": "{} has {!r}"}
-        return [
-            forms.get(kind, "{}").format(self.column_name(column), tokens.get(key, "?"))
-            for column, kind, key in zip(self.columns, self.kinds, self.keys, strict=True)
-        ]
+        return [tokens.get(key, "?") for key in self.keys]
 
     def _aligned(self, X: Any, name: str = "X") -> Any:
         """The table with each needed column at the position that it had at first."""

@@ -11,6 +11,7 @@ from skunderspec._table import TableVectorizer
 from skunderspec.calibration._sources import model_probabilities
 from skunderspec.inspection._cells import with_cells
 from skunderspec.inspection._study import Study, draw
+from skunderspec.inspection._words import with_words
 from skunderspec.shortcuts import ShortcutReport
 
 _PROBED_ROWS, _FEWEST_DONORS = 4000, 5
@@ -30,7 +31,7 @@ def own_reliance(report: ShortcutReport, study: Study, rng: np.random.Generator)
         table.loc[at, ["accuracy_holds", "accuracy_fails"]] = accuracies
         if cue.verdict == "harmless":
             continue
-        columns = probe.columns_of(cue.name, fails) if cue.kind == "column" else []
+        columns = probe.columns_of(cue.name, fails) if cue.kind == "column" else {}
         reliance, error = probe.reliance(columns, holds, fails)
         table.loc[at, "reliance"] = reliance
         # A mended model may read the cue just enough to cancel it in another column.
@@ -60,15 +61,18 @@ class _Probe:
             return np.nan
         return float(np.average(self.is_right[among], weights=self._balanced(among)))
 
-    def columns_of(self, name: str, fails: np.ndarray) -> list[int]:
-        """The cue's column, and any that repeats it: the search lists only one of those."""
-        if len(getattr(self.X, "shape", ())) != 2:
-            return []
+    def columns_of(self, name: str, fails: np.ndarray) -> dict[int, list[str]]:
+        """The cue's column, and any that repeats it: the search lists only one of those.
+
+        Each maps to the words that carry the cue if it is free text, and else to none.
+        """
+        if len(getattr(self.X, "shape", ())) > 2:
+            return {}
         vectorizer = TableVectorizer(self.X, self.study.units[self.rows])
-        names = map(vectorizer.column_name, range(self.X.shape[1]))
+        names = map(vectorizer.column_name, range(len(vectorizer.types)))
         columns = {at for at, each in enumerate(names) if f"{name}: ".startswith(f"{each}: ")}
-        if not columns:
-            return []
+        if not columns and len(vectorizer.types) != 1:  # a lone text's cue is named by its word
+            return {}
         features, start = vectorizer.transform(self.X).astype(float), 0
         together, scatter = np.zeros((2, features.shape[1]))
         for probes in self.probes:
@@ -79,21 +83,30 @@ class _Probe:
                 variances = (block * block).mean(axis=0) - block.mean(axis=0) ** 2
                 scatter += len(probes) * np.sqrt(variances.clip(0))
         repeats = (together > _SAME_CUE * scatter) & (scatter > 0)
-        return sorted(columns.union(vectorizer.columns[repeats].tolist()))
+        found: dict[int, list[str]] = {}
+        for column in sorted(columns.union(vectorizer.columns[repeats].tolist())):
+            is_own = vectorizer.columns == column
+            words = repeats & is_own & (vectorizer.kinds == "word")
+            # A category with a word changed would be one that the model has never seen.
+            n_categories = features[:, is_own & (vectorizer.kinds == "value")].sum()
+            is_free = words.any() and n_categories < len(self.rows) / 2
+            found[column] = vectorizer.select(words).tokens(self.X) if is_free else []
+        return found
 
     def reliance(
-        self, columns: list[int], holds: np.ndarray, fails: np.ndarray
+        self, columns: dict[int, list[str]], holds: np.ndarray, fails: np.ndarray
     ) -> tuple[float, float]:
         """The accuracy lost when the cue is made to fail rather than hold, and its error.
 
-        Only these columns change, so a sound predictor that goes with the cue plays no part.
+        Nothing else changes, so a sound predictor that goes with the cue plays no part.
         """
         study, donors, are_right = self.study, [], []
         for among in holds, fails:
             donors.append(self._donors(among, holds))
             changed = self.X if columns else take_rows(study.X, donors[-1])
-            for position in columns:
-                changed = with_cells(changed, position, study.X, donors[-1])
+            for position, words in columns.items():
+                cells = changed, position, study.X, donors[-1]
+                changed = with_words(*cells, words) if words else with_cells(*cells)
             probabilities = model_probabilities(study.model.fitted, changed)
             are_right.append(self._is_right(probabilities, study.labels[self.rows]))
         lost, weights = are_right[0] - are_right[1], self._balanced(self.rows)

@@ -4,6 +4,8 @@ from functools import cache
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from scipy import sparse
 from scipy.special import expit
@@ -72,3 +74,34 @@ def test_a_rare_class_is_chosen_though_it_is_never_the_likeliest():
     cue = judged(lambda X: fitted.predict_proba(X)[:, 1] / 10)
     assert cue["accuracy_holds"] > 0.9
     assert cue["verdict"] != "harmless"
+
+
+@cache
+def searched_notes():
+    X, y, sites, _ = searched(False)
+    notes = [
+        f"Bed {row} {'fever ' * (pulse > 0)}{'Lactate, ordered ' * (tested > 0)}today"
+        for row, (pulse, tested) in enumerate(zip(X["pulse"], X["tested"], strict=True))
+    ]
+    notes[0] = None
+    return notes, y, sites, find_shortcuts(notes, y, groups=sites, max_cues=1, random_state=0)
+
+
+@pytest.mark.parametrize(
+    "container",
+    [list, pd.Series, np.array, pd.DataFrame, pl.DataFrame, lambda notes: pa.table({"a": notes})],
+)
+@pytest.mark.parametrize("word", ["fever", "Lactate", "ordered"])
+def test_a_text_model_is_blamed_only_for_a_word_that_it_reads(container, word):
+    notes, y, sites, report = searched_notes()
+    X = container(notes)
+
+    def model(rows):
+        assert type(rows) is type(X)
+        return np.array([0.1 + 0.8 * (word in str(note)) for note in np.ravel(rows)])
+
+    study = read_study("audit", ModelAdapter(model), X, y, sites, None, None, None)
+    cue = own_reliance(report, study, np.random.default_rng(0)).iloc[0]
+    assert cue["accuracy_holds"] - cue["accuracy_fails"] > 0.2
+    expected = (0, "harmless") if word == "fever" else (1, "shortcut")
+    assert (round(cue["reliance"], 2), cue["verdict"]) == expected
