@@ -42,6 +42,16 @@ def own_reliance(report: ShortcutReport, study: Study, rng: np.random.Generator)
     return table.iloc[np.argsort(order, kind="stable")].reset_index(drop=True)
 
 
+def _all_probabilities(study: Study) -> np.ndarray:
+    """The model is asked again only if the study kept one of three or more classes."""
+    model, kept = study.model, study.predictions
+    if model.positive is None:
+        return kept
+    if len(model.fitted.classes_) == 2:
+        return np.where(np.arange(2) == model.positive, kept, 1 - kept)
+    return model_probabilities(model.fitted, study.X)
+
+
 class _Probe:
     """Asks the model about changed copies of some rows of each class."""
 
@@ -52,7 +62,7 @@ class _Probe:
         self.probes = [draw(np.flatnonzero(each), size, rng) for each in self.classes]
         self.rows = np.concatenate(self.probes)
         self.X = take_rows(study.X, self.rows)
-        probabilities = model_probabilities(study.model.fitted, study.X)
+        probabilities = _all_probabilities(study)
         self.usual = np.average(probabilities, axis=0, weights=study.weights) + 1e-12
         self.is_right = self._is_right(probabilities, study.labels)
 
